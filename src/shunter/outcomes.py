@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -45,6 +45,7 @@ class Requeue(Struct, frozen=True, cache_hash=True):
     lost: int | None = None  # The new count of lost leases, if it changes.
     awaited: bool = True  # Whether `run --until-idle` waits for it.
     remaining: tuple[str, ...] | None = None
+    note: str | None = None  # Joins the message's failures like `error`, but spends no attempt.
 
 
 class Dead(Struct, frozen=True, cache_hash=True):
@@ -70,6 +71,11 @@ def add(settlement: Settlement, outcome: Outcome, deliveries: Sequence[Delivery]
         settlement.setdefault(outcome, []).extend(deliveries)
 
 
+def unknown_outcome(outcome: NoReturn) -> NoReturn:
+    """End each match on outcomes with this, so that mypy names the matches that a new kind is missing from."""
+    raise TypeError(f"{outcome!r} is no outcome that can be carried out here.")
+
+
 def storable(text: str, limit: int) -> str:
     """Text that every broker can keep: no NUL or lone surrogate, and cut in the middle if long."""
     if len(text) > limit:
@@ -93,7 +99,7 @@ def requeued(delivery: Delivery, outcome: Requeue, now: float) -> Delivery:
     return replace(
         delivery,
         attempt=delivery.attempt + (outcome.error is not None),
-        failures=with_failure(delivery, outcome.error, now),
+        failures=with_failure(delivery, outcome.error or outcome.note, now),
         lost=delivery.lost if outcome.lost is None else outcome.lost,
         remaining=delivery.remaining if outcome.remaining is None else outcome.remaining,
     )

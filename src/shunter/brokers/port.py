@@ -11,7 +11,7 @@ Adapters move messages and hold no policy. Each one:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -122,6 +122,8 @@ class DeadQueue(ABC):
 class Broker(ABC):
     title: ClassVar[str]  # "SQLite", for use in sentences.
     forwards_atomically: ClassVar[bool] = False
+    fixed_settings: ClassVar[frozenset[str]] = frozenset()  # Those that change only with a new queue.
+    notice_interval: ClassVar[float] = 3.0  # How often, in seconds, a worker can afford to renew a notice.
 
     @abstractmethod
     def check(self, channel: Channel) -> None:
@@ -129,7 +131,27 @@ class Broker(ABC):
 
     @abstractmethod
     def declare(self, channels: Sequence[Channel], *, update: bool) -> None:
-        """Create the channels that are missing and, with `update`, store the settings of the rest."""
+        """Create the channels that are missing and, with `update`, store the settings of the rest.
+
+        Every field but `broker` is stored, and only if the channel `supersedes` what is there.
+        """
+
+    def stored_settings(self, channels: Sequence[Channel]) -> dict[str, Channel]:
+        """What `declare` last stored for each of these, read afresh. Those with nothing stored are left out.
+
+        A channel is found by its name, even if it states another `fifo` or other queues than are stored.
+        """
+        return {}
+
+    def post_notice(self, key: str, values: Mapping[Channel, str], seconds: float) -> None:
+        """Show other readers of each channel a short value under `key`, for so many seconds.
+
+        It replaces what this broker object posted under that key, so no values take it down.
+        """
+
+    def notices(self, channel: Channel) -> dict[str, str] | None:
+        """The channel's notices that have not expired, by key. None if we may not keep any there."""
+        return None
 
     @abstractmethod
     def describe(self, name: str, declared: Channel | None = None) -> Channel | None:

@@ -26,6 +26,15 @@ class Channel(Struct, frozen=True, omit_defaults=True):
     queue: str | None = None
     dead_letters: str | None = None
     collect: bool = False
+    explicit_defaults: tuple[str, ...] = ()  # The keys that the file states although it need not.
+    # The rest is set only on settings that a broker stores.
+    version: int = 0
+    earlier: tuple[str, ...] = ()  # Fingerprints of the shared settings that these replaced, oldest first.
+    origin: str = ""  # A fingerprint of the one file that stated all the shared settings, if one did.
+
+    def supersedes(self, stored: Channel) -> bool:
+        """Whether to store these settings. Of two writers who made the same version, the first wins."""
+        return self != stored and not 0 < self.version <= stored.version
 
 
 class Recipients(Struct, frozen=True, tag=True):
