@@ -1,6 +1,6 @@
-"""A private PostgreSQL cluster on loopback, a database for each test, and PgBouncer in front of it.
+"""A private PostgreSQL cluster on loopback, a database for each test, PgBouncer, and a failover.
 
-With SHUNTER_TEST_POSTGRES set, the databases are made on that server instead.
+With SHUNTER_TEST_POSTGRES set, the databases of `postgres_url` are made on that server instead.
 """
 
 import os
@@ -11,7 +11,7 @@ import socket
 import subprocess
 import tempfile
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,6 +20,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.missing import missing
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 
@@ -84,19 +85,24 @@ class _Server:
 class PostgresServer(_Server):
     """`with PostgresServer() as server, server.database() as url:`. Commits are synced as usual."""
 
-    def __init__(self):
+    def __init__(self, *, private=False, standby_of=None, **settings):
         super().__init__()
-        self._given = os.environ.get("SHUNTER_TEST_POSTGRES")
+        self._given = None if private else os.environ.get("SHUNTER_TEST_POSTGRES")
+        self._standby_of = standby_of
+        self._settings = {"max_connections": 300, "unix_socket_directories": "", **settings}
         self.url = self._given or f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
 
     def start(self):
         if self._given:
             return
         if not (self.folder / "data").exists():
-            initdb = [_program("initdb"), "-Ddata", "-Upostgres", "-Atrust", "-EUTF8", "--no-locale", "-N"]
-            subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **self._options)
-        listen = ["-h127.0.0.1", f"-p{self.port}", "--unix_socket_directories="]
-        self._launch(_program("postgres"), "-Ddata", *listen, "--max_connections=300")
+            if self._standby_of:
+                make = [_program("pg_basebackup"), "-R", "-cfast", f"-d{self._standby_of.url}"]
+            else:
+                make = [_program("initdb"), "-Upostgres", "-Atrust", "-EUTF8", "--no-locale"]
+            subprocess.run([*make, "-Ddata", "-N"], check=True, stdout=subprocess.DEVNULL, **self._options)
+        settings = [f"--{name}={value}" for name, value in self._settings.items()]
+        self._launch(_program("postgres"), "-Ddata", "-h127.0.0.1", f"-p{self.port}", *settings)
 
     def __exit__(self, *_):
         self._given = None
@@ -119,8 +125,63 @@ class PostgresServer(_Server):
             self.administer(f"DROP DATABASE {name} WITH (FORCE)")
 
     def administer(self, statement):
+        """Commit one statement, and return the first column of its rows."""
         with psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute(statement)
+            cursor = connection.execute(statement)
+            return [row[0] for row in cursor] if cursor.description else []
+
+    def set(self, name, value):
+        """Change a setting for the whole server, open connections included."""
+        self.administer(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.administer("SELECT pg_reload_conf()")
+        eventually(lambda: self.administer(f"SHOW {name}") == [value])
+
+
+class PostgresCluster(ExitStack):
+    """A primary, a synchronous standby, and an address that leads to one of them.
+
+    `with PostgresCluster() as cluster:` gives `cluster.url`, which goes through the `Proxy` in
+    `cluster.address`. No commit that was confirmed while there was a standby is lost in a failover.
+    """
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            stack.push(self)
+            self.primary = self.enter_context(PostgresServer(private=True))
+            self.rebuild_standby()
+            self.address = self.enter_context(Proxy(self.primary.url))
+            self.url = self.address.url
+            stack.pop_all()
+        return self
+
+    def point_at(self, server):
+        """Lead the address to `self.primary` or `self.standby`, and break the open connections."""
+        self.address.lead_to(server.url)
+        self.address.cut()
+
+    def lose_primary(self):
+        """Kill the primary. The address leads to the standby, which is read-only until `promote`."""
+        self.primary.kill()
+        self.point_at(self.standby)
+
+    def promote(self):
+        """Make the standby the primary, and kill the old one. Connections to the standby stay open."""
+        self.primary.kill()
+        self.primary, self.standby = self.standby, None
+        self.primary.set("synchronous_standby_names", "")  # Or its commits would wait for the next standby.
+        assert self.primary.administer("SELECT pg_promote()") == [True]
+        self.address.lead_to(self.primary.url)
+
+    def rebuild_standby(self):
+        """Copy the primary to a new standby, and return once that has every commit and confirms each new one."""
+        primary = self.primary
+        self.standby = self.enter_context(PostgresServer(private=True, standby_of=primary))
+        primary.set("synchronous_standby_names", "*")
+        [written] = primary.administer("SELECT pg_current_wal_flush_lsn()")
+        caught_up = (
+            f"SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync' AND replay_lsn >= '{written}'"
+        )
+        eventually(lambda: primary.administer(caught_up))
 
 
 class PgBouncer(_Server):
@@ -153,6 +214,14 @@ def postgres_server():
 def postgres_url(postgres_server):
     with postgres_server.database() as url:
         yield url
+
+
+@pytest.fixture
+def postgres_cluster():
+    if not _program("pg_basebackup"):
+        missing("Install PostgreSQL (apt install postgresql).")
+    with PostgresCluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

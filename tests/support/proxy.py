@@ -12,7 +12,7 @@ class Proxy:
 
     def __init__(self, url):
         parts = urlsplit(url)
-        self._target = parts.hostname, parts.port
+        self.lead_to(url)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         login, at, _ = parts.netloc.rpartition("@")
@@ -28,6 +28,11 @@ class Proxy:
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
         self._thread.start()
         self._server = self._run(asyncio.start_server(self._serve, sock=listener))
+
+    def lead_to(self, url):
+        """Take new connections to another server. The open ones stay where they are, until `cut`."""
+        parts = urlsplit(url)
+        self._target = parts.hostname, parts.port
 
     def cut(self):
         """Break the open connections. New ones work."""
