@@ -142,7 +142,7 @@ def test_a_router_acknowledges_only_the_copies_that_sqs_confirmed(app):
     call = api.call
 
     def refuse_one_entry(action, **request):
-        if action != "send_message_batch" or refusals or not request["QueueUrl"].endswith("kfz"):
+        if action != "send_message_batch" or refusals or not request["QueueUrl"].name.endswith("kfz"):
             return call(action, **request)
         *taken, refused = request["Entries"]
         refusals.append({"Id": refused["Id"], "Code": "KmsDisabled", "SenderFault": True})

@@ -21,7 +21,7 @@ both = pytest.mark.parametrize("channel", [KFZ, FIFO], ids=["standard", "fifo"])
 def crash(consumer, delivery, boto):
     """End a lease as its running out would, without the wait."""
     consumer.close()
-    url = consumer._queues.require(consumer.channel).url
+    url = consumer._queues.require(consumer.channel).address.url
     boto.change_message_visibility(QueueUrl=url, ReceiptHandle=delivery.token.handle, VisibilityTimeout=0)
 
 

@@ -9,19 +9,20 @@ from botocore.stub import ANY, Stubber
 from shunter.brokers.sqs import SqsBroker, leases
 from shunter.brokers.sqs.api import MAX_BYTES
 from shunter.brokers.sqs.leases import Lease
-from shunter.brokers.sqs.queues import Label, _tags
+from shunter.brokers.sqs.tags import Label
 from shunter.config.model import Channel
 from shunter.errors import BrokerError, ConfigError, InvalidMessage, MessageTooLarge, Unsupported
 from shunter.outcomes import ACK, Requeue
 from tests.sqs.support import FAILED, FIFO, KFZ, parcel, reader
 
 SEND, DELETE, HIDE = "send_message_batch", "delete_message_batch", "change_message_visibility_batch"
+PLACES = 5  # The queues that may carry a channel's settings.
 
 
 class Script:
     def __init__(self, client):
         self.broker = SqsBroker("sqs://eu-central-1")
-        self.broker._api.client = lambda timeout: client
+        self.broker._api.client = lambda timeout, region: client
         self.broker._api.each = lambda function, items: list(map(function, items))  # Replies are in order.
         self.stubber = Stubber(client)
         self.reply = self.stubber.add_response
@@ -235,7 +236,6 @@ def test_without_the_right_to_send_a_retry_waits_in_place(sqs):
     sqs.queue("theirs")
     sqs.stubber.add_client_error(SEND, "AccessDenied", http_status_code=403)
     sqs.stubber.add_client_error("list_queue_tags", "AccessDenied", http_status_code=403)
-    sqs.stubber.add_client_error("tag_queue", "AccessDenied", http_status_code=403)
     sqs.batch(HIDE)
     consumer = reader(sqs.broker, Channel("kfz", queue="theirs"))
     assert consumer.settle({Requeue(7, "no"): leased()}) == []
@@ -243,7 +243,7 @@ def test_without_the_right_to_send_a_retry_waits_in_place(sqs):
 
 
 def test_a_fifo_channel_gets_two_fifo_queues_that_keep_messages_for_fourteen_days(sqs):
-    for _ in range(3):
+    for _ in range(PLACES):
         sqs.no_queue()
     for name in "akte-dead.fifo", "akte.fifo":
         expected = {"QueueName": name, "Attributes": ANY, "tags": ANY}
@@ -256,7 +256,7 @@ def test_a_fifo_channel_gets_two_fifo_queues_that_keep_messages_for_fourteen_day
 
 
 def test_a_name_that_was_just_deleted_says_how_long_to_wait(sqs):
-    for _ in range(3):
+    for _ in range(PLACES):
         sqs.no_queue()
     sqs.stubber.add_client_error("create_queue", "AWS.SimpleQueueService.QueueDeletedRecently")
     with pytest.raises(BrokerError, match="60 seconds"):
@@ -264,9 +264,13 @@ def test_a_name_that_was_just_deleted_says_how_long_to_wait(sqs):
 
 
 def test_a_dead_letter_queue_that_takes_less_than_its_channel_is_refused(sqs):
-    for name, size in ("theirs", MAX_BYTES), ("kfz-dead", 262_144):
-        sqs.queue(name, MaximumMessageSize=str(size))
-        sqs.reply("list_queue_tags", {})
+    for _ in range(2):
+        sqs.no_queue()
+    sqs.queue("kfz-dead", MaximumMessageSize="262144")
+    sqs.reply("list_queue_tags", {})
+    for _ in range(2):
+        sqs.no_queue()
+    sqs.queue("theirs", MaximumMessageSize=str(MAX_BYTES))
     with pytest.raises(Unsupported, match="MaximumMessageSize"):
         sqs.broker.declare([Channel("kfz", queue="theirs")], update=True)
 
@@ -301,7 +305,7 @@ def test_a_backoff_is_awaited_while_the_counts_of_sqs_still_lag(sqs):
 
 
 def test_a_queue_that_is_still_coming_into_being_is_waited_for(sqs):
-    for _ in range(3):
+    for _ in range(PLACES):
         sqs.no_queue()
     for name in "kfz-dead", "kfz":
         sqs.reply("create_queue", {"QueueUrl": f"http://127.0.0.1:0/1/{name}"})
@@ -314,7 +318,9 @@ def test_a_queue_that_is_still_coming_into_being_is_waited_for(sqs):
 def test_a_count_that_lags_does_not_let_a_change_of_fifo_delete_a_message(sqs):
     sqs.no_queue()
     sqs.queue("akte")
-    sqs.reply("list_queue_tags", {"Tags": _tags(Label("channel", Channel("akte")))})
+    sqs.reply("list_queue_tags", {"Tags": Label("channel", Channel("akte")).tags()})
+    for _ in range(3):
+        sqs.no_queue()
     sqs.reply("get_queue_attributes", {"Attributes": {"ApproximateNumberOfMessages": "0"}})
     sqs.reply("receive_message", {"Messages": [message()]})
     with pytest.raises(ConfigError, match="cannot change"):

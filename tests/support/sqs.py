@@ -6,6 +6,7 @@ import subprocess
 import sys
 import uuid
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -91,14 +92,28 @@ class SqsServer:
         """How often each API action has been called, by any process. Subtract an earlier count."""
         return Counter(self._tell("requests")["requests"])
 
+    @contextmanager
+    def limited(self, **limits):
+        """Change the stand-in's `limits` for a while."""
+        before = self._tell("requests")["limits"]
+        self._tell(f"set {json.dumps(limits)}")
+        try:
+            yield
+        finally:
+            self._tell(f"set {json.dumps({name: before[name] for name in limits})}")
+
     def fresh_url(self):
         """A broker URL under which no queue exists."""
         return f"{self.url}?prefix=t{uuid.uuid4().hex[:8]}-"
 
-    def client(self):
+    def client(self, region=REGION, account=None):
         import boto3
 
-        return boto3.Session().client("sqs", REGION, endpoint_url=self.endpoint)
+        client = boto3.Session().client("sqs", region, endpoint_url=self.endpoint)
+        if account:
+            header = {"x-moto-account-id": account}
+            client.meta.events.register("before-send", lambda request, **_: request.headers.update(header))
+        return client
 
 
 @pytest.fixture(scope="session")

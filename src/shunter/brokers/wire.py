@@ -25,6 +25,7 @@ from shunter.message import (
     Headers,
     Hop,
     Parcel,
+    as_line,
 )
 from shunter.outcomes import storable
 
@@ -35,6 +36,7 @@ STATE = "shunter-state"
 DEATH = "shunter-death"
 
 LAST_TIME = 253_402_214_400  # The end of the year 9999, where `datetime` ends.
+_BRIEF = 120
 _Time = Annotated[float, Meta(ge=0, le=LAST_TIME)]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -105,8 +107,15 @@ def shortened(parcel: Parcel) -> Parcel | None:
         return replace(parcel, detail=storable(parcel.detail, len(parcel.detail) // 2))
     if not failures:
         return None
+    # Workers read the time and the start of a failure, so each is cut short before any is left out.
+    if any(len(failure.error) > _BRIEF for failure in parcel.errors):
+        return replace(parcel, failures="".join(as_line(brief(failure)) for failure in parcel.errors))
     half = len(failures) // 2
     return replace(parcel, failures="".join(failures[:1] + failures[half + 1 :]) if half else "")
+
+
+def brief(failure: Failure) -> Failure:
+    return replace(failure, error=failure.error[:_BRIEF])
 
 
 def read_state(headers: dict[str, str]) -> State:

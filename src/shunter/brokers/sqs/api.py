@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import boto3
 from botocore import exceptions
@@ -42,6 +43,17 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class Address(NamedTuple):
+    """Where a queue is. A request goes to its client's region, whatever region the URL names."""
+
+    url: str
+    region: str | None = None  # It is None in the broker's own region.
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
 class SqsError(BrokerError):
     def __init__(self, problem: str, code: str = "", *, passing: bool = False, unknown: bool = False) -> None:
         super().__init__(problem, outcome_unknown=unknown)
@@ -62,17 +74,31 @@ class Api:
         self._region = region
         self._lock = threading.Lock()
         self._pid = 0
-        self._clients: dict[float, Any] = {}
+        self._clients: dict[tuple[float, str | None], Any] = {}
         self._pool: ThreadPoolExecutor | None = None
         self._created: dict[str, float] = {}
 
-    def call(self, action: str, *, timeout: float = TIMEOUT, tries: int = TRIES, **request: Any) -> Json:
-        """Make a request, and repeat it after a passing fault. botocore's own retries know no deadline."""
+    def call(
+        self,
+        action: str,
+        *,
+        timeout: float = TIMEOUT,
+        tries: int = TRIES,
+        patient: bool = False,
+        region: str | None = None,
+        **request: Any,
+    ) -> Json:
+        """Make a request, and repeat it after a passing fault. botocore's own retries know no deadline.
+
+        If the caller is `patient`, throttling uses up no try. A `QueueUrl` is given as an `Address`.
+        """
+        if "QueueUrl" in request:
+            request["QueueUrl"], region = request["QueueUrl"]
         deadline = time.monotonic() + timeout
-        unknown = False
+        unknown, longest_pause = False, 0.4
         while True:
             try:
-                reply: Json = getattr(self.client(timeout), action)(**request)
+                reply: Json = getattr(self.client(timeout, region), action)(**request)
                 if action == "create_queue":
                     self._created[_queue_of(request)] = time.monotonic()
                 elif action == "delete_queue":
@@ -83,14 +109,18 @@ class Api:
                 unknown = error.outcome_unknown = unknown or error.outcome_unknown
                 age = time.monotonic() - self._created.get(_queue_of(request), -math.inf)
                 too_new = error.code == NO_QUEUE and age < _COMING_INTO_BEING
-                tries -= not too_new
-                pause = random.uniform(0.1, 0.4)
+                waited_out = patient and error.code in _THROTTLED
+                tries -= not (too_new or waited_out)
+                pause = random.uniform(0.1, longest_pause)
+                longest_pause = min(longest_pause * 2, 1.5) if waited_out else longest_pause
                 timeout = deadline - time.monotonic() - pause
                 if not (error.passing or too_new) or tries == 0 or timeout <= 0:
                     raise error from cause
             time.sleep(pause)
 
-    def batch(self, action: str, url: str, entries: Sequence[Json], **limits: Any) -> dict[int, SqsError]:
+    def batch(
+        self, action: str, address: Address, entries: Sequence[Json], **limits: Any
+    ) -> dict[int, SqsError]:
         """Run a batch action on any number of entries, and return the error of each that failed."""
         errors: dict[int, SqsError] = {}
         outage: list[SqsError] = []
@@ -106,12 +136,12 @@ class Api:
             for left in reversed(range(TRIES)):
                 numbered = [{"Id": str(index), **entries[index]} for index in indexes]
                 try:
-                    reply = self.call(action, QueueUrl=url, Entries=numbered, **limits)
+                    reply = self.call(action, QueueUrl=address, Entries=numbered, **limits)
                 except SqsError as error:
                     errors.update(dict.fromkeys(indexes, error))
                     outage.append(error)
                     return
-                failed = {int(entry["Id"]): _entry_error(url, entry) for entry in reply.get("Failed", ())}
+                failed = {int(entry["Id"]): _entry_error(address, entry) for entry in reply.get("Failed", ())}
                 indexes = [index for index, error in failed.items() if error.passing and left]
                 errors.update({index: error for index, error in failed.items() if index not in indexes})
                 if not indexes:
@@ -121,12 +151,14 @@ class Api:
         self.each(run, list(_batches(entries)))
         return errors
 
-    def receive(self, url: str, count: int, wait: int, visibility: int, tries: int = TRIES) -> list[Json]:
+    def receive(
+        self, address: Address, count: int, wait: int, visibility: int, tries: int = TRIES
+    ) -> list[Json]:
         reply = self.call(
             "receive_message",
             timeout=max(TIMEOUT, wait + 5),
             tries=tries,
-            QueueUrl=url,
+            QueueUrl=address,
             MaxNumberOfMessages=min(count, BATCH_ENTRIES),
             WaitTimeSeconds=wait,
             VisibilityTimeout=visibility,
@@ -135,12 +167,12 @@ class Api:
         )
         return list(reply.get("Messages", ()))
 
-    def delete(self, url: str, handles: Sequence[str]) -> dict[int, SqsError]:
-        return self.batch("delete_message_batch", url, [{"ReceiptHandle": handle} for handle in handles])
+    def delete(self, address: Address, handles: Sequence[str]) -> dict[int, SqsError]:
+        return self.batch("delete_message_batch", address, [{"ReceiptHandle": handle} for handle in handles])
 
-    def hide(self, url: str, seconds: Sequence[tuple[str, int]]) -> dict[int, SqsError]:
+    def hide(self, address: Address, seconds: Sequence[tuple[str, int]]) -> dict[int, SqsError]:
         entries = [{"ReceiptHandle": handle, "VisibilityTimeout": count} for handle, count in seconds]
-        return self.batch("change_message_visibility_batch", url, entries)
+        return self.batch("change_message_visibility_batch", address, entries)
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """`map`, with several requests in flight."""
@@ -155,14 +187,14 @@ class Api:
             results = map(function, items)
         return list(results)
 
-    def client(self, timeout: float) -> Any:
+    def client(self, timeout: float, region: str | None = None) -> Any:
         """A client that gives up within `timeout`. botocore fixes that per client, so there are a few."""
         seconds = max((step for step in _SOCKET_TIMEOUTS if step <= timeout), default=_SOCKET_TIMEOUTS[0])
         with self._lock:
             self._leave_parent()
             if not self._clients:
                 self._session = boto3.Session(region_name=self._region)
-            if seconds not in self._clients:
+            if (seconds, region) not in self._clients:
                 config = Config(
                     connect_timeout=min(seconds, 5),
                     read_timeout=seconds,
@@ -171,12 +203,20 @@ class Api:
                     parameter_validation=False,
                 )
                 try:
-                    self._clients[seconds] = self._session.client("sqs", config=config)
+                    self._clients[seconds, region] = self._session.client("sqs", region, config=config)
                 except ValueError as cause:
                     raise ConfigError(
                         "boto3 refuses the region or the endpoint. AWS_ENDPOINT_URL must be a whole URL."
                     ) from cause
-            return self._clients[seconds]
+            return self._clients[seconds, region]
+
+    def elsewhere(self, region: str | None) -> str | None:
+        """Return the region, unless it is the broker's own."""
+        return region if region and region != (self._region or self._default_region) else None
+
+    @cached_property
+    def _default_region(self) -> str | None:
+        return boto3.Session().region_name
 
     def close(self) -> None:
         with self._lock:
@@ -215,9 +255,9 @@ def _batches(entries: Sequence[Json]) -> Iterator[list[int]]:
         yield batch
 
 
-def _entry_error(url: str, entry: Json) -> SqsError:
+def _entry_error(address: Address, entry: Json) -> SqsError:
     code = entry["Code"]
-    problem = f'SQS refused an entry for "{url.rpartition("/")[2]}": {code}. {entry.get("Message", "")}'
+    problem = f'SQS refused an entry for "{address.name}": {code}. {entry.get("Message", "")}'
     return EntryError(problem.strip(), code, passing=not entry["SenderFault"] or code in _THROTTLED)
 
 
@@ -237,6 +277,8 @@ def _translated(action: str, request: Json, cause: Exception) -> SqsError:
         elif code.endswith("QueueDeletedRecently"):
             problem += " A deleted queue's name can be used again after 60 seconds."
         throttled = code in _THROTTLED
+        if throttled and "tag" in action:
+            problem += " An account may make 30 tagging calls a second. Try again, or ask AWS to raise that."
         return SqsError(problem, code, passing=broken or throttled, unknown=broken and not throttled)
     if isinstance(cause, exceptions.NoCredentialsError):
         return SqsError(f"{problem}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")

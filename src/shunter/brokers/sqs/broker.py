@@ -9,7 +9,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from urllib.parse import parse_qsl, urlsplit
 
 from shunter.brokers.admission import misfits, missing_queue
@@ -21,6 +21,7 @@ from shunter.brokers.sqs.api import (
     MAX_HOLD,
     NO_QUEUE,
     UNTIL_THE_DEADLINE,
+    Address,
     Api,
     EntryError,
     Json,
@@ -28,7 +29,9 @@ from shunter.brokers.sqs.api import (
 )
 from shunter.brokers.sqs.consumer import SqsConsumer
 from shunter.brokers.sqs.dead import SqsDeadQueue
+from shunter.brokers.sqs.declaring import Declaration
 from shunter.brokers.sqs.notes import Notes
+from shunter.brokers.sqs.notices import Notices
 from shunter.brokers.sqs.poller import SHORT_WAIT
 from shunter.brokers.sqs.queues import MAX_PREFIX, NAME, Counts, Queue, Queues
 from shunter.config.model import Channel
@@ -41,15 +44,18 @@ log = logging.getLogger("shunter.sqs")
 
 class SqsBroker(Broker):
     title = "SQS"
+    fixed_settings = frozenset({"fifo"})
+    notice_interval = 120.0  # A renewal takes two tagging calls for each channel.
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         region, prefix = _parse(url)
         self._api = Api(region)
         self._queues = Queues(self._api, prefix, create)
+        self._notices = Notices(self._api, self._queues)
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._notes: dict[str, Notes] = {}
-        self._shared: dict[str, sending.SharedRequests] = {}
+        self._notes: dict[Address, Notes] = {}
+        self._shared: dict[Address, sending.SharedRequests] = {}
         self._consumers: list[SqsConsumer] = []
 
     def check(self, channel: Channel) -> None:
@@ -60,7 +66,17 @@ class SqsBroker(Broker):
         for channel in channels:
             self.check(channel)
         for channel in channels:
-            self._queues.declare(channel, update)
+            Declaration(self._api, self._queues, channel, update).run()
+
+    def stored_settings(self, channels: Sequence[Channel]) -> dict[str, Channel]:
+        return {stored.name: stored for stored in self._api.each(self._queues.stored, channels) if stored}
+
+    def post_notice(self, key: str, values: Mapping[Channel, str], seconds: float) -> None:
+        if self._queues.create:
+            self._notices.post(key, values, seconds)
+
+    def notices(self, channel: Channel) -> dict[str, str] | None:
+        return self._notices.read(channel) if self._queues.create else None
 
     def describe(self, name: str, declared: Channel | None = None) -> Channel | None:
         return self._queues.describe(name, declared)
@@ -105,7 +121,7 @@ class SqsBroker(Broker):
         dead = self._queues.require_dead(channel, fresh=True)
         letters = [died(parcel, channel.name, outcome, time.time()) for parcel in parcels]
         entries = [codec.encode(letter, dead.fifo, dead.max_bytes) for letter in letters]
-        for error in self._api.batch("send_message_batch", dead.url, entries).values():
+        for error in self._api.batch("send_message_batch", dead.address, entries).values():
             raise error
 
     def consume(self, channel: Channel, on_ready: Callable[[], None]) -> Consumer:
@@ -133,8 +149,8 @@ class SqsBroker(Broker):
         if not (counts := self._queues.counts(name)):
             return 0
         queue, started, erased = self._queues.require(channel), time.time(), 0
-        while messages := self._api.receive(queue.url, BATCH_ENTRIES, SHORT_WAIT, 30):
-            for error in self._api.delete(queue.url, [m["ReceiptHandle"] for m in messages]).values():
+        while messages := self._api.receive(queue.address, BATCH_ENTRIES, SHORT_WAIT, 30):
+            for error in self._api.delete(queue.address, [m["ReceiptHandle"] for m in messages]).values():
                 raise error
             erased += len(messages)
             if erased >= counts.ready and min(map(codec.sent_at, messages)) > started:
@@ -142,7 +158,7 @@ class SqsBroker(Broker):
         notes = self._notes_of(queue)
         notes.refresh()
         if counts.delayed or notes.waiting():
-            self._api.call("purge_queue", QueueUrl=queue.url)
+            self._api.call("purge_queue", QueueUrl=queue.address)
             log.warning(
                 'SQS takes a minute to purge "%s", and may erase what is sent meanwhile.', channel.name
             )
@@ -167,6 +183,8 @@ class SqsBroker(Broker):
         deadline = time.monotonic() + SHORT_WAIT + 3
         for consumer in consumers:
             consumer.poller.wait(deadline)
+        for notes in list(self._notes.values()):
+            notes.close()
         self._api.close()
 
     def _close_at_exit(self) -> None:
@@ -178,8 +196,8 @@ class SqsBroker(Broker):
         if len(entries) != 1 or timeout != SEND_TIMEOUT:
             return sending.send(self._api, queue, entries, timeout)
         ((index, entry),) = entries.items()
-        shared = self._shared.get(queue.url) or self._shared.setdefault(
-            queue.url, sending.SharedRequests(self._api, queue, timeout)
+        shared = self._shared.get(queue.address) or self._shared.setdefault(
+            queue.address, sending.SharedRequests(self._api, queue, timeout)
         )
         error = shared.send(entry)
         return {index: error} if error else {}
@@ -198,8 +216,8 @@ class SqsBroker(Broker):
         if not (counts := self._queues.counts(self._queues.name(channel))):
             return False
         notes = self._notes_of(self._queues.require(channel))
-        if counts.delayed or (counts.hidden and channel.fifo):
-            notes.refresh()
+        if (counts.delayed or (counts.hidden and channel.fifo)) and not notes.refresh():
+            return True
         parked = sum(not note.awaited for note in notes.waiting())
         if counts.hidden > parked or notes.backing_off(counts.delayed):
             return True
@@ -213,9 +231,9 @@ class SqsBroker(Broker):
 
     def _notes_of(self, queue: Queue) -> Notes:
         with self._lock:
-            if queue.url not in self._notes:
-                self._notes[queue.url] = Notes(self._api, self._queues, queue)
-            return self._notes[queue.url]
+            if queue.address not in self._notes:
+                self._notes[queue.address] = Notes(self._queues.tags, queue.address)
+            return self._notes[queue.address]
 
 
 def wait_until_purged() -> None:

@@ -18,7 +18,7 @@ from shunter.brokers.sqs.queues import Queue, Queues
 from shunter.config.model import Channel
 from shunter.errors import BrokerError
 from shunter.message import Delivery
-from shunter.outcomes import RELEASE, Ack, Dead, Requeue, Settlement
+from shunter.outcomes import RELEASE, Ack, Dead, Forward, Requeue, Settlement, unknown_outcome
 
 log = logging.getLogger("shunter.sqs")
 
@@ -90,10 +90,22 @@ class SqsConsumer(Consumer):
         return self.poller.fetching or bool(self._ready) or time.monotonic() < self._expected_until
 
     def settle(self, settlement: Settlement) -> list[Delivery]:
-        pairs = [(d.token, outcome) for outcome, group in settlement.items() for d in group if d.token.held]
-        returns = [(lease, outcome) for lease, outcome in pairs if isinstance(outcome, Requeue)]
-        deaths = [(lease, outcome) for lease, outcome in pairs if isinstance(outcome, Dead)]
-        acks = [lease for lease, outcome in pairs if isinstance(outcome, Ack)]
+        acks: list[Lease] = []
+        returns: list[tuple[Lease, Requeue]] = []
+        deaths: list[tuple[Lease, Dead]] = []
+        for outcome, group in settlement.items():
+            held = [delivery.token for delivery in group if delivery.token.held]
+            match outcome:
+                case Ack():
+                    acks += held
+                case Requeue():
+                    returns += [(lease, outcome) for lease in held]
+                case Dead():
+                    deaths += [(lease, outcome) for lease in held]
+                case Forward():
+                    raise TypeError("SQS cannot forward atomically. Send the copies, and then acknowledge.")
+                case _:
+                    unknown_outcome(outcome)
         if acks or deaths:
             self._finish(acks, deaths)
         if returns:
@@ -137,7 +149,7 @@ class SqsConsumer(Consumer):
         queue = self._queues.require(self.channel)
         seconds = self._visibility if wait == SHORT_WAIT else min(GLIMPSE, self._visibility)
         latest = time.monotonic() + wait + 5  # In case this process is stopped while the reply waits.
-        messages = self._api.receive(queue.url, count, wait, seconds, tries=1)
+        messages = self._api.receive(queue.address, count, wait, seconds, tries=1)
         if messages:
             received = min(time.monotonic(), latest)
             fetched = [Lease(self.channel, message, received, seconds) for message in messages]

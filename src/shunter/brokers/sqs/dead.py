@@ -9,7 +9,7 @@ from functools import cached_property
 from shunter.brokers import wire
 from shunter.brokers.port import BATCH_BYTES, DeadQueue
 from shunter.brokers.sqs import codec
-from shunter.brokers.sqs.api import NO_QUEUE, Api, Json, SqsError
+from shunter.brokers.sqs.api import NO_QUEUE, Address, Api, Json, SqsError
 from shunter.brokers.sqs.queues import Queues
 from shunter.config.model import Channel
 from shunter.message import DeadLetter
@@ -23,8 +23,8 @@ class SqsDeadQueue(DeadQueue):
         self._queues = queues
         self._channel = channel
         queue = queues.dead(channel)
-        self._url = queue.url if queue else ""
-        self.created_by_us = queue is None or queues.is_ours(queue)
+        self._url = queue.address if queue else Address("")
+        self.created_by_us = queue is None or queues.owner(queue) is not None
         self._handles: dict[int | str, str] = {}
         self._seen: set[str] = set()
         self._sources: dict[str, str] = {}
@@ -34,7 +34,7 @@ class SqsDeadQueue(DeadQueue):
         self._renew()
         letters: list[DeadLetter] = []
         weight = 0
-        while self._url and len(letters) < limit and weight < BATCH_BYTES:
+        while self._url.url and len(letters) < limit and weight < BATCH_BYTES:
             # Only a long poll that comes back empty shows that there are no more.
             if not (messages := self._receive(limit - len(letters), wait=0 if letters else 1)):
                 break

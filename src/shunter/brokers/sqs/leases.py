@@ -11,6 +11,7 @@ Invariants:
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -24,9 +25,11 @@ from shunter.brokers.sqs.api import MAX_HOLD, NO_QUEUE, Api, Json, SqsError
 from shunter.brokers.sqs.notes import Note, Notes
 from shunter.brokers.sqs.queues import Queue, Queues
 from shunter.config.model import Channel
-from shunter.errors import MessageTooLarge
-from shunter.message import Delivery
-from shunter.outcomes import Dead, Requeue, died, requeued
+from shunter.errors import BrokerError, MessageTooLarge
+from shunter.message import Delivery, Failure, as_line
+from shunter.outcomes import MAX_FAILURES, Dead, Requeue, died, requeued
+
+log = logging.getLogger("shunter.sqs")
 
 _GONE = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue", NO_QUEUE)
 
@@ -46,6 +49,7 @@ class Lease:
         self.entered = state.entered or codec.sent_at(message)
         self.due = min(state.due or 0.0, wire.LAST_TIME)
         self.followers: list[Lease] = []  # The rest of its FIFO group that came with it.
+        self.remarks: tuple[Failure, ...] = ()  # See `Note.remarks`.
         self.copied = False
         self.settled = False
 
@@ -78,8 +82,8 @@ class Leases:
     def screen(self, heads: list[Lease]) -> list[Lease]:
         """Those to hand out, with their true counts. The others are not due, or need a fresh copy."""
         now = time.time()
-        if any(lease.receives > 1 for lease in heads):
-            self._notes.refresh()
+        # While the tags cannot be read, another process may have explained a receive, so none is blamed.
+        informed = not any(lease.receives > 1 for lease in heads) or self._notes.refresh()
         returns: list[tuple[Lease, Requeue]] = []
         suspects: dict[str, Lease] = {}
         for lease in heads:
@@ -91,12 +95,15 @@ class Leases:
             if lease.due > now:
                 awaited = bool(note and note.awaited)
                 returns.append((lease, Requeue(lease.due - now, awaited=awaited)))
-            elif lost and (note or self._queue.fifo):
+            elif lost and informed and (note or self._queue.fifo):
                 suspects[lease.id] = lease
-            elif lost:
+            elif lost and not (note or self._queue.fifo):
                 returns.append((lease, Requeue(lost=lease.delivery.lost + 1)))
         self._count_lost(suspects, now)
-        self.requeue(returns)
+        try:
+            self.requeue(returns)
+        except BrokerError as error:  # The rest of the batch is as good as before.
+            log.warning("%d messages will return only when their leases end. %s", len(returns), error)
         returned = {lease for lease, _ in returns}
         return [lease for lease in heads if lease not in returned]
 
@@ -105,7 +112,7 @@ class Leases:
         self._hide([(lease, lease.at_most(seconds)) for lease in leases])
 
     def remove(self, leases: Sequence[Lease]) -> None:
-        errors = self._api.delete(self._queue.url, [lease.handle for lease in leases])
+        errors = self._api.delete(self._queue.address, [lease.handle for lease in leases])
         for index, lease in enumerate(leases):
             lease.settled = index not in errors
         self._notes.forget(lease.id for lease in leases if lease.settled)
@@ -123,7 +130,7 @@ class Leases:
                 return
             dead = self._queues.require_dead(self._channel, fresh=fresh)
             entries = [self._dead_entry(lease, outcome, dead) for lease, outcome in deaths]
-            errors = self._api.batch("send_message_batch", dead.url, entries)
+            errors = self._api.batch("send_message_batch", dead.address, entries)
             for index, (lease, _) in enumerate(deaths):
                 lease.copied = index not in errors
             for error in errors.values():
@@ -141,7 +148,7 @@ class Leases:
         counted = {
             id: replace(lease.delivery, lost=lease.delivery.lost + 1) for id, lease in suspects.items()
         }
-        notes = {id: _note(counted[id], lease.receives, now) for id, lease in suspects.items()}
+        notes = {id: _note(lease, counted[id], lease.receives, now) for id, lease in suspects.items()}
         shared = self._notes.write(notes)
         for id, lease in suspects.items():
             # Without a tag, another process may have had its turn and been unable to say so.
@@ -164,7 +171,7 @@ class Leases:
                 entries.append({"DelaySeconds": 0, **entry})  # Not an adopted queue's own delay.
         if backoff := max((math.ceil(outcome.after) for _, outcome in copies if outcome.awaited), default=0):
             self._notes.back_off(now + backoff, share=not self._channel.queue)
-        errors = self._api.batch("send_message_batch", self._queue.url, entries)
+        errors = self._api.batch("send_message_batch", self._queue.address, entries)
         for index, (lease, _) in enumerate(copies):
             lease.copied = index not in errors
         for index, error in errors.items():
@@ -176,9 +183,12 @@ class Leases:
     def _leave(self, returns: Returns, now: float) -> None:
         """Let them come back by themselves. A hidden head keeps its group shut for its followers."""
         followers = [follower for lease, _ in returns for follower in lease.followers if follower.held]
-        notes = {lease.id: _note(lease.delivery, lease.receives + 1, now) for lease in followers}
+        notes = {lease.id: _note(lease, lease.delivery, lease.receives + 1, now) for lease in followers}
         for lease, outcome in returns:
-            note = _note(requeued(lease.delivery, outcome, now), lease.receives + 1, now + outcome.after)
+            after = requeued(lease.delivery, outcome, now)
+            note = _note(lease, after, lease.receives + 1, now + outcome.after)
+            if outcome.note and not outcome.error:
+                note = note.with_remark(after.errors[-1])
             notes[lease.id] = replace(note, awaited=outcome.awaited)
         self._notes.write(notes)
         hidden = [(lease, lease.at_most(outcome.after)) for lease, outcome in returns]
@@ -186,7 +196,7 @@ class Leases:
 
     def _hide(self, hidden: Sequence[tuple[Lease, int]], *, settle: bool = False) -> None:
         started = time.monotonic()
-        errors = self._api.hide(self._queue.url, [(lease.handle, seconds) for lease, seconds in hidden])
+        errors = self._api.hide(self._queue.address, [(lease.handle, seconds) for lease, seconds in hidden])
         for index, (lease, seconds) in enumerate(hidden):
             if index not in errors:
                 lease.expires = started + seconds
@@ -194,15 +204,22 @@ class Leases:
         _judge([lease for lease, _ in hidden], errors)
 
 
-def _note(delivery: Delivery, receives: int, due: float) -> Note:
-    return Note(receives, delivery.attempt, delivery.lost, due, True, delivery.failures, delivery.remaining)
+def _note(lease: Lease, delivery: Delivery, receives: int, due: float) -> Note:
+    counts = receives, delivery.attempt, delivery.lost
+    return Note(*counts, due, True, lease.remarks, delivery.failures, delivery.remaining)
 
 
 def _recall(lease: Lease, note: Note) -> None:
-    lease.due = note.due
+    lease.due, lease.remarks = note.due, note.remarks
     lease.delivery = replace(lease.delivery, attempt=note.attempt, lost=note.lost)
     if note.failures is not None:
         lease.delivery = replace(lease.delivery, failures=note.failures, remaining=note.remaining)
+    if note.remarks:
+        # Those that another process made are news here. A tag keeps their time to the millisecond.
+        by_time = {round(each.at, 3): each for each in (*note.remarks, *lease.delivery.errors)}
+        failures = sorted(by_time.values(), key=lambda failure: failure.at)
+        del failures[1 : -(MAX_FAILURES - 1)]
+        lease.delivery = replace(lease.delivery, failures="".join(map(as_line, failures)))
 
 
 def _judge(leases: Sequence[Lease], errors: dict[int, SqsError]) -> None:

@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-import base64
 import hashlib
 import json
-import logging
 import re
-from contextlib import suppress
+import time
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunter.brokers.sqs.api import MAX_BYTES, NO_QUEUE, Api, Json, SqsError
+from shunter.brokers.sqs.api import MAX_BYTES, NO_QUEUE, Address, Api, Json, SqsError
+from shunter.brokers.sqs.tags import PATIENCE, Label, Tags
 from shunter.config.model import Channel
-from shunter.errors import ConfigError, Unsupported
-
-log = logging.getLogger("shunter.sqs")
+from shunter.errors import Unsupported
 
 NAME = re.compile(
-    r"(arn:[\w-]+:sqs:[\w-]+:(?P<owner>\d+):)?(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)", re.ASCII
+    r"(arn:[\w-]+:sqs:(?P<region>[\w-]+):(?P<owner>\d+):)?(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)", re.ASCII
 )
 MAX_PREFIX = 40
 RETENTION = 14 * 86400
-
-# "FORMAT ROLE PARTS". The settings are JSON in base64, in PARTS more tags: a tag holds
-# 256 characters, and neither quotes nor braces.
-_MARK = "shunter"
-_TAG_LENGTH = 256
-_MAX_PARTS = 10
+_LISTING_KEPT = 600.0  # How long we remember which channel a listed queue stands for.
 
 
 class Queue(Struct, frozen=True):
     name: str
-    url: str
+    address: Address
     fifo: bool
     max_bytes: int = MAX_BYTES
     retention: int = RETENTION
@@ -52,20 +44,16 @@ class Counts(Struct, frozen=True):
         return self.ready + self.hidden + self.delayed
 
 
-class Label(Struct, frozen=True):
-    """What the tags of a queue that we made say about it."""
-
-    role: str  # "channel" or "dead"
-    channel: Channel
-
-
 class Queues:
     def __init__(self, api: Api, prefix: str, create: bool) -> None:
         self._api = api
         self._prefix = prefix
-        self._create = create
+        self.create = create
+        self.tags = Tags(api)
         self._known: dict[str, Queue] = {}
-        self._ours: dict[str, bool] = {}
+        self._owners: dict[Address, str | None] = {}
+        self._listed: dict[str, str | None] = {}
+        self._listed_since = time.monotonic()
 
     def name(self, channel: Channel) -> str:
         return channel.queue or self._own_name(channel.name, "", channel.fifo)
@@ -84,7 +72,7 @@ class Queues:
         if name.startswith(self._prefix):
             return name.removeprefix(self._prefix)
         queue = self.find(name)
-        return self._attributes(queue.url).get("QueueArn", name) if queue else name
+        return self._attributes(queue.address).get("QueueArn", name) if queue else name
 
     def find(self, name: str, *, fresh: bool = False, **limits: float) -> Queue | None:
         if not fresh and (queue := self._known.get(name)):
@@ -93,16 +81,19 @@ class Queues:
         if not (parts := NAME.fullmatch(name)):
             return None
         owner = {"QueueOwnerAWSAccountId": parts["owner"]} if parts["owner"] else {}
-        if not (found := self._ask("get_queue_url", QueueName=parts["name"], **owner, **limits)):
+        region = self._api.elsewhere(parts["region"])
+        if not (
+            found := self._ask("get_queue_url", region=region, QueueName=parts["name"], **owner, **limits)
+        ):
             return None
-        url = found["QueueUrl"]
-        if not (attributes := self._attributes(url, **limits)):
+        address = Address(found["QueueUrl"], region)
+        if not (attributes := self._attributes(address, **limits)):
             return None
         policy = json.loads(attributes.get("RedrivePolicy") or "{}")
         max_bytes = min(int(attributes.get("MaximumMessageSize", MAX_BYTES)), MAX_BYTES)
         retention = int(attributes.get("MessageRetentionPeriod", RETENTION))
         fifo, target = name.endswith(".fifo"), policy.get("deadLetterTargetArn")
-        queue = Queue(parts["name"], url, fifo, max_bytes, retention, target)
+        queue = Queue(parts["name"], address, fifo, max_bytes, retention, target)
         self._known[name] = queue
         return queue
 
@@ -122,104 +113,68 @@ class Queues:
         name = self.dead_name(channel)
         if queue := self.find(name, fresh=fresh):
             return queue
-        if not self._create:
+        if not self.create:
             raise SqsError(f'The dead-letter queue "{name}" does not exist. Create it.', NO_QUEUE)
-        return self._make(name, Label("dead", channel))
+        return self.make(name, Label("dead", channel))
 
     def counts(self, name: str) -> Counts | None:
         queue = self.find(name)
-        if not (attributes := queue and self._attributes(queue.url)):
+        if not (attributes := queue and self._attributes(queue.address)):
             return None
         kinds = ("", "NotVisible", "Delayed")
         return Counts(*(int(attributes.get(f"ApproximateNumberOfMessages{kind}", 0)) for kind in kinds))
 
-    def tags(self, url: str) -> dict[str, str]:
-        """Empty too for a queue whose owner does not let us read them."""
-        try:
-            return dict(self._ask("list_queue_tags", QueueUrl=url).get("Tags", {}))
-        except SqsError as error:
-            if error.denied:
-                return {}
-            raise
+    def owner(self, queue: Queue, timeout: float = PATIENCE) -> str | None:
+        """Return the channel that we made this queue for. That never changes, so it is remembered."""
+        if queue.address not in self._owners:
+            label = self.tags.label(queue.address, timeout)
+            self._owners[queue.address] = label.channel.name if label else None
+        return self._owners[queue.address]
 
-    def is_ours(self, queue: Queue) -> bool:
-        """Remembered, because the collector asks every few seconds and each request is billed."""
-        if queue.url not in self._ours:
-            self._ours[queue.url] = self.label(queue.url) is not None
-        return self._ours[queue.url]
+    def places(self, channel: Channel) -> list[str]:
+        """Return the names of the queues that may carry the channel's settings, the likelier kind first."""
+        kinds = channel.fifo, not channel.fifo
+        names = [self._own_name(channel.name, suffix, fifo) for suffix in ("", "-dead") for fifo in kinds]
+        return [*names, self._own_name(channel.name, "-settings", False)]
 
-    def label(self, url: str) -> Label | None:
-        tags = self.tags(url)
-        with suppress(KeyError, ValueError, msgspec.MsgspecError):
-            version, role, parts = tags[_MARK].split()
-            if version == "1":
-                text = "".join(tags[f"{_MARK}-{part}"] for part in range(int(parts)))
-                return Label(role, msgspec.json.decode(base64.b64decode(text), type=Channel))
+    def stands_for(self, queue_name: str, label: Label) -> str | None:
+        """Return the channel whose settings this queue keeps, unless it belongs under another prefix.
+
+        An adopted queue is not ours to tag, so its channel is written on its side queue.
+        """
+        channel = label.channel
+        counts = label.role == "channel" or channel.queue
+        return channel.name if counts and queue_name in self.places(channel) else None
+
+    def stored(self, channel: Channel) -> Channel | None:
+        for queue in self._existing(self.places(channel)):
+            label = self.tags.label(queue.address)
+            if label and self.stands_for(queue.name, label) == channel.name:
+                return label.channel
         return None
 
-    def declare(self, channel: Channel, update: bool) -> None:
-        name = self.name(channel)
-        queue = self.find(name, fresh=True)
-        if queue is None:
-            if channel.queue or not self._create:
-                raise _absent(channel, name)
-            self._clear_other_kind(channel, update)
-        elif (label := self.label(queue.url)) and label.role == "dead" and not channel.queue:
-            raise ConfigError(
-                f'"{channel.name}" would share a queue with the dead letters of "{label.channel.name}". '
-                "Give it another name."
-            )
-        elif label and update and not channel.queue:
-            self._relabel(queue, label, channel)
-
-        dead_name = self.dead_name(channel)
-        if (dead := self.find(dead_name, fresh=True)) is None:
-            if not self._create or dead_name.startswith("arn:"):
-                raise _absent(channel, dead_name)
-            dead = self._make(dead_name, Label("dead", channel))
-        elif (label := self.label(dead.url)) and label.role == "channel":
-            raise ConfigError(
-                f'The dead letters of "{channel.name}" would go into the channel "{label.channel.name}". '
-                'Name another queue in "dead_letters".'
-            )
-        elif label and update and label.channel.name == channel.name:
-            self._relabel(dead, label, channel)
-
-        if dead.max_bytes < (needed := queue.max_bytes if queue else MAX_BYTES):
-            raise Unsupported(
-                f'The queue "{dead.name}" takes smaller messages than "{channel.name}", so it could not '
-                f"keep every dead letter. Raise its MaximumMessageSize to {needed}."
-            )
-        for found in queue, dead:
-            if update and found and found.retention < RETENTION:
-                log.warning(
-                    'SQS deletes the messages of "%s" after %g hours. Raise its MessageRetentionPeriod to %d.',
-                    found.name,
-                    found.retention / 3600,
-                    RETENTION,
-                )
-        if queue is None:  # Last, so that no sender finds a channel without its dead letters.
-            self._make(name, Label("channel", channel))
+    def side_queue(self, channel: Channel, timeout: float) -> Queue | None:
+        """Return the channel's queue that we may tag and that no worker reads, if it has one."""
+        queues = self._existing(self.places(channel)[2:], timeout=timeout)
+        return next((queue for queue in queues if self.owner(queue, timeout) == channel.name), None)
 
     def describe(self, name: str, declared: Channel | None) -> Channel | None:
         if declared and declared.queue:
             return declared if self.find(declared.queue, fresh=True) else None
-        kinds = (True, False) if declared and declared.fifo else (False, True)
-        candidates = [self._own_name(name, "", fifo) for fifo in kinds]
+        places = self.places(declared or Channel(name))
+        candidates, sides = places[:2], places[2:]
         if name.startswith("arn:") or name.endswith(".fifo"):
             candidates.append(name if name.startswith("arn:") else self._prefix + name)
         for candidate in candidates:
             if queue := self.find(candidate, fresh=True):
-                label = self.label(queue.url)
-                if label and label.role == "channel" and self._stands_for(queue.name, label) == name:
+                label = self.tags.label(queue.address)
+                if label and self.stands_for(queue.name, label) == name:
                     return replace(label.channel, broker=declared.broker) if declared else label.channel
                 if declared and declared.fifo == queue.fifo:
                     return declared
                 return Channel(name, fifo=queue.fifo, on_exhausted="dead", queue=candidate)
-        # An adopted queue is not ours to tag, so its channel is written on its dead-letter queue.
-        for fifo in () if declared else kinds:
-            dead = self.find(self._own_name(name, "-dead", fifo), fresh=True)
-            if dead and (label := self.label(dead.url)) and self._stands_for(dead.name, label) == name:
+        for queue in self._existing([] if declared else sides):
+            if (label := self.tags.label(queue.address)) and self.stands_for(queue.name, label) == name:
                 return label.channel
         return None
 
@@ -232,20 +187,48 @@ class Queues:
             if not (token := page.get("NextToken")):
                 break
             request["NextToken"] = token
-        labels = zip(urls, self._api.each(self.label, urls), strict=True)
-        names = {self._stands_for(url.rpartition("/")[2], label) for url, label in labels if label}
-        return sorted(filter(None, names))
+        if time.monotonic() - self._listed_since > _LISTING_KEPT:
+            self._listed, self._listed_since = {}, time.monotonic()
+        addresses = list(map(Address, urls))
+        # A channel's own queue accounts for the others, whose tags then need not be read.
+        first = [each for each in addresses if not each.name.removesuffix(".fifo").endswith("-dead")]
+        names = set(filter(None, self._api.each(self._listed_as, first)))
+        done = {each.name for each in first} | {each for name in names for each in self.places(Channel(name))}
+        rest = [each for each in addresses if each.name not in done]
+        return sorted(names.union(filter(None, self._api.each(self._listed_as, rest))))
 
     def delete(self, channel: Channel) -> None:
         """Dead letters stay if their queue is somebody else's."""
         if channel.queue:
             raise Unsupported(f'Shunter did not create the queue "{channel.queue}", and will not delete it.')
-        for name, role in (self.name(channel), "channel"), (self.dead_name(channel), "dead"):
-            if queue := self.find(name, fresh=True):
-                label = self.label(queue.url)
-                if role == "channel" or (label and label.channel.name == channel.name):
-                    self._ask("delete_queue", QueueUrl=queue.url)
-                    self._known.pop(name, None)
+        own = self.name(channel)
+        for name in dict.fromkeys([own, self.dead_name(channel), self.places(channel)[-1]]):
+            if (queue := self.find(name, fresh=True)) and (name == own or self.owner(queue) == channel.name):
+                self._ask("delete_queue", QueueUrl=queue.address)
+                self._known.pop(name, None)
+
+    def make(self, name: str, label: Label) -> Queue:
+        attributes = {"MessageRetentionPeriod": str(RETENTION), "MaximumMessageSize": str(MAX_BYTES)}
+        if fifo := name.endswith(".fifo"):
+            attributes |= {
+                "FifoQueue": "true",
+                "DeduplicationScope": "messageGroup",
+                "FifoThroughputLimit": "perMessageGroupId",
+            }
+        reply = self._api.call("create_queue", QueueName=name, Attributes=attributes, tags=label.tags())
+        queue = self._known[name] = Queue(name, Address(reply["QueueUrl"]), fifo)
+        self._owners[queue.address], self._listed[name] = label.channel.name, self.stands_for(name, label)
+        return queue
+
+    def _existing(self, names: list[str], **limits: float) -> Iterator[Queue]:
+        return filter(None, (self.find(name, fresh=False, **limits) for name in names))
+
+    def _listed_as(self, address: Address) -> str | None:
+        listed = self._listed
+        if address.name not in listed:
+            label = self.tags.label(address)
+            listed[address.name] = self.stands_for(address.name, label) if label else None
+        return listed[address.name]
 
     def _own_name(self, name: str, suffix: str, fifo: bool) -> str:
         room = 80 - len(self._prefix) - len("-dead.fifo")
@@ -254,49 +237,8 @@ class Queues:
             safe = f"{safe[: room - 9]}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
         return f"{self._prefix}{safe}{suffix}{'.fifo' * fifo}"
 
-    def _stands_for(self, queue_name: str, label: Label) -> str | None:
-        """The channel whose settings this queue keeps, unless it belongs under another prefix."""
-        channel = label.channel
-        keeper = self._own_name(channel.name, "-dead" if channel.queue else "", channel.fifo)
-        return channel.name if keeper == queue_name else None
-
-    def _clear_other_kind(self, channel: Channel, update: bool) -> None:
-        """A queue cannot become FIFO or cease to be, so a change of `fifo` replaces it."""
-        queue = self.find(self._own_name(channel.name, "", not channel.fifo), fresh=True)
-        if queue is None or not (label := self.label(queue.url)) or label.role != "channel":
-            return
-        old = label.channel
-        if self._holds_any(queue.name) or self._holds_any(self.dead_name(old)):
-            raise ConfigError(
-                f'"fifo" cannot change while "{channel.name}" holds messages or dead letters. Empty it first.'
-            )
-        if not update:
-            raise ConfigError(f'"{channel.name}" is declared with another "fifo". Run "shunter apply".')
-        self.delete(old)
-
-    def _holds_any(self, name: str) -> bool:
-        """The counts lag, so a zero is confirmed by a look."""
-        queue, counts = self.find(name), self.counts(name)
-        return bool(queue and counts and (counts.total or self._api.receive(queue.url, 1, 1, 0)))
-
-    def _make(self, name: str, label: Label) -> Queue:
-        attributes = {"MessageRetentionPeriod": str(RETENTION), "MaximumMessageSize": str(MAX_BYTES)}
-        if fifo := name.endswith(".fifo"):
-            attributes |= {
-                "FifoQueue": "true",
-                "DeduplicationScope": "messageGroup",
-                "FifoThroughputLimit": "perMessageGroupId",
-            }
-        reply = self._api.call("create_queue", QueueName=name, Attributes=attributes, tags=_tags(label))
-        queue = self._known[name] = Queue(name, reply["QueueUrl"], fifo)
-        return queue
-
-    def _relabel(self, queue: Queue, label: Label, channel: Channel) -> None:
-        if self._create and label.channel != channel:
-            self._api.call("tag_queue", QueueUrl=queue.url, Tags=_tags(Label(label.role, channel)))
-
-    def _attributes(self, url: str, **limits: float) -> dict[str, str]:
-        reply = self._ask("get_queue_attributes", QueueUrl=url, AttributeNames=["All"], **limits)
+    def _attributes(self, address: Address, **limits: float) -> dict[str, str]:
+        reply = self._ask("get_queue_attributes", QueueUrl=address, AttributeNames=["All"], **limits)
         return dict(reply.get("Attributes", {}))
 
     def _ask(self, action: str, **request: Any) -> Json:
@@ -307,20 +249,3 @@ class Queues:
             if error.code == NO_QUEUE:
                 return {}
             raise
-
-
-def _tags(label: Label) -> dict[str, str]:
-    text = base64.b64encode(msgspec.json.encode(label.channel)).decode()
-    parts = [text[start : start + _TAG_LENGTH] for start in range(0, len(text), _TAG_LENGTH)]
-    if len(parts) > _MAX_PARTS:
-        raise Unsupported(f'The settings of "{label.channel.name}" do not fit into tags. List fewer "types".')
-    tags = {f"{_MARK}-{number}": part for number, part in enumerate(parts)}
-    return {_MARK: f"1 {label.role} {len(parts)}", **tags}
-
-
-def _absent(channel: Channel, name: str) -> ConfigError:
-    why = '"queue" adopts only one that exists' if name == channel.queue else "Shunter may not create it"
-    return ConfigError(
-        f'The SQS queue "{name}" of "{channel.name}" does not exist, and {why}. '
-        "Create it, or check its name, the region and the account."
-    )

@@ -28,7 +28,9 @@ def send(api: Api, queue: Queue, entries: dict[int, Json], timeout: float) -> di
                 errors[index] = SqsError(problem, NO_QUEUE if earlier.code == NO_QUEUE else "")
         indexes = [index for index in indexes if index not in errors]
         batch = [entries[index] for index in indexes]
-        failed = api.batch("send_message_batch", queue.url, batch, timeout=timeout, tries=UNTIL_THE_DEADLINE)
+        failed = api.batch(
+            "send_message_batch", queue.address, batch, timeout=timeout, tries=UNTIL_THE_DEADLINE
+        )
         for position, error in failed.items():
             errors[indexes[position]] = stopped[batch[position].get("MessageGroupId")] = error
     return errors
