@@ -1,4 +1,4 @@
-"""A private RabbitMQ node on loopback, and a virtual host of its own for each test.
+"""A private RabbitMQ node or cluster on loopback, and a virtual host of its own for each test.
 
 SHUNTER_TEST_RABBITMQ names a running node instead. It needs the management plugin, on port 15672
 or at SHUNTER_TEST_RABBITMQ_API. SHUNTER_TEST_RABBITMQ_BIN names the folder of another installation.
@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -31,6 +32,11 @@ distribution.listener.interface = 127.0.0.1
 disk_free_limit.absolute = 50MB
 log.console = true
 log.file = false
+"""
+PEERS = """\
+cluster_formation.peer_discovery_backend = classic_config
+cluster_formation.classic_config.nodes.1 = {}
+cluster_formation.classic_config.nodes.2 = {}
 """
 ERLANG_FLAGS = (
     "+sbwt none +sbwtdcpu none +sbwtdio none "  # No busy-waiting.
@@ -58,10 +64,14 @@ def listens(port):
 
 
 class RabbitServer:
-    """`settings` are more lines for rabbitmq.conf, and make the node a private one in any case."""
+    """`settings` are more lines for rabbitmq.conf, and make the node a private one in any case.
 
-    def __init__(self, settings=""):
+    `joins` is a running node, with which this one forms a cluster.
+    """
+
+    def __init__(self, settings="", joins=None):
         self._settings = settings
+        self._joins = joins
         self.url = None if settings else os.environ.get("SHUNTER_TEST_RABBITMQ")
         self._private = not self.url
         self._node = None
@@ -86,6 +96,10 @@ class RabbitServer:
     def __exit__(self, *error):
         self._cleanup.close()
 
+    @property
+    def running(self):
+        return self._node is not None
+
     def start(self):
         if self._node is not None or not self._private:
             return
@@ -103,7 +117,8 @@ class RabbitServer:
 
         def started():
             assert self._node.poll() is None, log.read_text()[-4000:]
-            return all(map(listens, self._ports))
+            # The ports open earlier, when a cluster would still pass this node over.
+            return "Server startup complete" in log.read_text() and all(map(listens, self._ports))
 
         eventually(started, timeout=240)
 
@@ -137,10 +152,16 @@ class RabbitServer:
         epmd_program, _ = program("epmd"), program("rabbitmq-server")
         amqp, http, distribution, epmd, tool = free_ports(5)
         self._ports = amqp, http
+        self._epmd = epmd = self._joins._epmd if self._joins else epmd
+        self._cookie = self._joins._cookie if self._joins else uuid.uuid4().hex
+        self.name = f"shunter{amqp}@localhost"
         self.url = f"amqp://guest:guest@127.0.0.1:{amqp}/%2F"
         folder = self._folder = Path(tempfile.mkdtemp(prefix="shunter-rabbitmq-"))
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        (folder / "rabbitmq.conf").write_text(SETTINGS.format(amqp=amqp, http=http) + self._settings)
+        peers = PEERS.format(self._joins.name, self.name) if self._joins else ""
+        (folder / "rabbitmq.conf").write_text(SETTINGS.format(amqp=amqp, http=http) + peers + self._settings)
+        (folder / ".erlang.cookie").write_text(self._cookie)
+        (folder / ".erlang.cookie").chmod(0o400)
         (folder / "plugins").write_text("[rabbitmq_management].")
         self._environment = {
             "PATH": f"{Path(epmd_program).parent}{os.pathsep}{os.environ['PATH']}",
@@ -149,7 +170,7 @@ class RabbitServer:
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(epmd),
             "ERL_FLAGS": ERLANG_FLAGS,
-            "RABBITMQ_NODENAME": f"shunter{amqp}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(distribution),
             "RABBITMQ_CTL_DIST_PORT_MIN": str(tool),
             "RABBITMQ_CTL_DIST_PORT_MAX": str(tool),
@@ -160,10 +181,11 @@ class RabbitServer:
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
         }
-        # Started here, or Erlang would leave one behind as a daemon.
-        mapper = subprocess.Popen([epmd_program], env=self._environment, stderr=subprocess.DEVNULL)
-        self._cleanup.callback(mapper.wait)
-        self._cleanup.callback(mapper.kill)
+        if not self._joins:
+            # Started here, or Erlang would leave one behind as a daemon.
+            mapper = subprocess.Popen([epmd_program], env=self._environment, stderr=subprocess.DEVNULL)
+            self._cleanup.callback(mapper.wait)
+            self._cleanup.callback(mapper.kill)
         self._cleanup.callback(self._end, signal.SIGKILL)
         eventually(lambda: listens(epmd))
         return f"http://127.0.0.1:{http}"
@@ -181,6 +203,60 @@ class RabbitServer:
         self._node.wait()
         eventually(lambda: not any(map(listens, self._ports)))
         self._node = None
+
+
+class RabbitCluster:
+    """Three private nodes. Each of `nodes` can be killed and started again, and `url` names them all."""
+
+    def __enter__(self):
+        settings = (
+            "cluster_partition_handling = ignore\n"  # RabbitMQ's default. Stating it makes a node private.
+        )
+        with ExitStack() as stack:
+            first = stack.enter_context(RabbitServer(settings))
+            others = [RabbitServer(settings, joins=first) for _ in range(2)]
+            with ThreadPoolExecutor(2) as pool:
+                self.nodes = [first, *pool.map(stack.enter_context, others)]
+            assert len(first.api.get("/nodes").json()) == 3
+            self._cleanup = stack.pop_all()
+        self.url = self.url_via(self.nodes)
+        return self
+
+    def __exit__(self, *error):
+        self._cleanup.close()
+
+    @property
+    def api(self):
+        return self._running.api
+
+    @property
+    def _running(self):
+        return next(node for node in self.nodes if node.running)
+
+    def url_via(self, nodes, url="/%2F"):
+        """A URL for the virtual host of `url` that names these nodes, in this order."""
+        hosts = ",".join(f"127.0.0.1:{urlsplit(node.url).port}" for node in nodes)
+        return f"amqp://guest:guest@{hosts}{urlsplit(url).path}"
+
+    def leader(self, queue, url="/%2F"):
+        """The node that leads a quorum queue, or is home to a classic one, in the virtual host of `url`."""
+        name = f'rabbit_misc:r(<<"{unquote(urlsplit(url).path[1:])}">>, queue, <<"{queue}">>)'
+        answer = self._running.ctl("eval", f"{{ok, Q}} = rabbit_amqqueue:lookup({name}), amqqueue:qnode(Q).")
+        return next(node for node in self.nodes if node.name in answer)
+
+    def start(self):
+        """Start the nodes that are down. They start together, since one may wait for another."""
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(RabbitServer.start, self.nodes))
+
+    @contextmanager
+    def vhost(self):
+        """The URL of a new, empty virtual host. All nodes run again afterwards."""
+        with self.nodes[0].vhost() as url:
+            try:
+                yield self.url_via(self.nodes, url)
+            finally:
+                self.start()
 
 
 @pytest.fixture(scope="session")
