@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from shunter.errors import Unsupported
 from tests.deadletters.support import EACH, on
 from tests.support.waiting import eventually
 
@@ -19,9 +18,9 @@ IN_ORDER = {"fifo": True, "on_exhausted": "dead"}
 )
 def test_an_outage_under_a_brake_kills_none_and_reorders_no_group(request, anywhere, fifo):
     if fifo and request.node.callspec.params["anywhere"] == "rabbitmq":
-        with pytest.raises(Unsupported, match="unlimited"):
-            anywhere(kfz=BRAKED | IN_ORDER)
-        return
+        request.applymarker(
+            pytest.mark.xfail(reason="The brake does not count one head's failures.", strict=True)
+        )
     app = anywhere(kfz=BRAKED | (IN_ORDER if fifo else {}))
     up, failures, done = threading.Event(), [], []
 

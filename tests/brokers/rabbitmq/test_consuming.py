@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shunter.brokers.rabbitmq import consumer as consumer_module
 from shunter.brokers.rabbitmq.feed import MAX_BYTES, PREFETCH_BYTES
 from shunter.errors import ChannelFull
-from shunter.outcomes import ACK, RELEASE, Requeue
+from shunter.outcomes import ACK, RELEASE, Forward, Requeue
 from tests.brokers.rabbitmq.tools import (
     FAILED,
     dead_letters,
@@ -212,6 +212,29 @@ def test_a_fifo_head_that_waits_long_is_fetched_afresh_before_the_broker_times_o
     (again,) = take(consumer)
     assert (again.id, again.attempt, again.lost) == ("m0", 2, 0)
     assert again.token.since > first.token.since
+
+
+@pytest.mark.parametrize("fifo", [False, True])
+def test_a_note_outlives_the_worker_and_spends_no_attempt(broker, fifo):
+    channel = declared(broker, fifo=fifo, brake=3)
+    fill(broker, channel, 1)
+    with closing(reader(broker, channel)) as consumer:
+        consumer.settle({Requeue(0.05, awaited=False, note="the bank is down"): take(consumer)})
+    (again,) = drain(broker, channel, 1)
+    assert (again.attempt, again.lost, len(again.errors)) == (1, 0, 1)
+    assert "the bank is down" in again.failures
+
+
+@pytest.mark.parametrize("fifo", [False, True])
+@pytest.mark.parametrize("outcome", [Forward(("other",)), "unheard of"])
+def test_an_outcome_that_cannot_be_carried_out_settles_nothing(broker, fifo, outcome):
+    channel = declared(broker, fifo=fifo)
+    fill(broker, channel, 2)
+    with closing(reader(broker, channel)) as consumer:
+        *good, odd = take(consumer, 1 if fifo else 2)
+        with pytest.raises(TypeError):
+            consumer.settle({ACK: good, outcome: [odd]})
+    assert ids(drain(broker, channel, 2)) == ["m0", "m1"]
 
 
 def test_the_channel_ttl_runs_from_entry_and_not_from_each_retry(broker):

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from shunter.brokers.rabbitmq import RabbitBroker
+from shunter.brokers.rabbitmq import RabbitBroker, driver
 from shunter.errors import BrokerError, ConfigError, UnknownChannel
 from shunter.message import Parcel
 from shunter.outcomes import ACK, Requeue
@@ -167,6 +167,26 @@ def test_a_broker_that_is_down_is_one_plain_error_and_no_flood_in_the_log(caplog
         with closing(broker), pytest.raises(BrokerError, match=r"\d: it refused the connection"):
             broker.describe("kfz")
     assert [record.name for record in caplog.records if record.name.startswith("pika")] == []
+
+
+def test_the_next_host_is_tried_when_one_refuses_or_is_silent(connect, rabbitmq_url, proxy):
+    proxy.swallow()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        bad = f"127.0.0.1:{deaf.getsockname()[1]},127.0.0.1:{proxy.port}"
+        channel = declared(connect())
+        assert connect(rabbitmq_url.replace("@", f"@{bad},")).send(channel, parcels(1), timeout=4) == {}
+        error = connect(f"amqp://guest:s3cret@{bad}").send(channel, parcels(1), timeout=0.5)[0]
+    assert all(host in str(error) for host in bad.split(","))
+    assert ("s3cret" in str(error), error.outcome_unknown) == (False, False)
+
+
+def test_each_host_of_a_url_gets_the_login_the_virtual_host_and_the_options():
+    nodes = driver.parameters("amqps://u:a,b%40@one:1,[::1]:2,[::2],four/v,w?heartbeat=3")
+    assert [(it.host, it.port) for it in nodes] == [("one", 1), ("::1", 2), ("::2", 5671), ("four", 5671)]
+    assert {(it.credentials.password, it.virtual_host, it.heartbeat) for it in nodes} == {("a,b@", "v,w", 3)}
+    with pytest.raises(ConfigError, match="comma"):
+        driver.parameters("amqp://one,/v")
 
 
 def test_no_error_shows_the_password(connect, rabbitmq_url):

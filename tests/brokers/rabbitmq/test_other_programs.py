@@ -21,6 +21,7 @@ from tests.brokers.rabbitmq.tools import (
     parcels,
     reader,
     take,
+    vhost_of,
 )
 from tests.support.waiting import eventually
 
@@ -40,7 +41,7 @@ ODD_HEADERS = {
 
 
 def queues(server, url):
-    return {queue["name"] for queue in server.api.get(f"/queues/{url.rpartition('/')[2]}").json()}
+    return {queue["name"] for queue in server.api.get(f"/queues/{vhost_of(url)}").json()}
 
 
 def test_a_bare_client_reads_a_plain_message(broker, bare):
@@ -239,24 +240,6 @@ def test_workers_that_start_at_once_lose_none_of_each_others_channels(connect):
     assert brokers[0].channel_names() == list("abcdef")
 
 
-def test_what_arrives_as_a_queue_is_made_anew_and_exceeds_its_limit_is_not_lost(broker, monkeypatch):
-    topology = broker._topology
-    fill(broker, declared(broker), 1000)
-
-    def request(method, *arguments, **options):
-        monkeypatch.undo()
-        assert method == "queue_delete"
-        eventually(lambda: topology.ready("kfz") == 0)
-        return topology.request(method, *arguments, **options)
-
-    monkeypatch.setattr(topology, "count", lambda queue: (0, 0))  # As if they came just after the look.
-    monkeypatch.setattr(topology, "request", request)
-    limited = declared(broker, max_length=1)
-    stats = broker.stats([limited])["kfz"]
-    assert stats.dead > 0
-    assert stats.ready + stats.dead == 1000
-
-
 def test_an_existing_queue_is_adopted_only_when_asked(broker, bare):
     bare.declare("kfz", max_priority=5)
     with pytest.raises(Unsupported, match='set "queue: kfz"'):
@@ -267,14 +250,6 @@ def test_an_existing_queue_is_adopted_only_when_asked(broker, bare):
     fill(broker, channel, 1)
     broker.delete(channel)
     assert bare.count("kfz") == 0
-
-
-def test_queue_arguments_change_only_while_it_is_empty(broker):
-    fill(broker, declared(broker), 1)
-    with pytest.raises(Unsupported, match="holds messages"):
-        declared(broker, fifo=True)
-    drain(broker, Channel("kfz"), 1)
-    assert broker.describe("kfz") != declared(broker, fifo=True) == broker.describe("kfz")
 
 
 def test_a_channel_cannot_be_named_like_another_ones_dead_letter_queue(broker):
@@ -308,7 +283,7 @@ def test_deleting_a_channel_leaves_none_of_its_queues(broker, rabbitmq_server, r
     channel = declared(broker)
     broker.send(channel, parcels(1), delay=60)
     broker.delete(channel)
-    assert queues(rabbitmq_server, rabbitmq_url) == {"shunter.catalog"}
+    assert queues(rabbitmq_server, rabbitmq_url) == {"shunter.channels"}
 
 
 @pytest.mark.parametrize(

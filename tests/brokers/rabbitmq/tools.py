@@ -44,7 +44,11 @@ class BareClient:
             self.connection.close()
 
 
-def declared(broker, name="kfz", **settings):
+def vhost_of(url):
+    return url.rpartition("/")[2]
+
+
+def declared(broker, /, name="kfz", **settings):
     if settings.get("fifo"):
         settings["on_exhausted"] = "dead"
     channel = Channel(name, **settings)

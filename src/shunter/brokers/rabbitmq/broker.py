@@ -1,17 +1,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from shunter.brokers.port import SEND_TIMEOUT, Broker, Consumer, DeadQueue, Stats
-from shunter.brokers.rabbitmq import driver
+from shunter.brokers.rabbitmq import driver, notices
 from shunter.brokers.rabbitmq.consumer import RabbitConsumer
 from shunter.brokers.rabbitmq.dead import RabbitDeadQueue
 from shunter.brokers.rabbitmq.fifo import FifoConsumer
-from shunter.brokers.rabbitmq.link import Link
+from shunter.brokers.rabbitmq.link import Link, Nodes
 from shunter.brokers.rabbitmq.publisher import Publisher
 from shunter.brokers.rabbitmq.sender import Sender, raise_first
 from shunter.brokers.rabbitmq.topology import OWN_PREFIX, RETRY_PREFIX, Topology, dead_queue_of, queue_of
@@ -32,13 +32,15 @@ class RabbitBroker(Broker):
     """
 
     title = "RabbitMQ"
+    fixed_settings = frozenset({"fifo", "max_length"})
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        parameters = driver.parameters(url)
-        self._links = self._consuming, managing, publishing = [Link(parameters) for _ in range(3)]
+        nodes = Nodes(driver.parameters(url))
+        self._links = self._consuming, managing, publishing = [Link(nodes) for _ in range(3)]
         self._publisher = Publisher(publishing)
         self._topology = Topology(managing, self._publisher, create)
         self._sender = Sender(self._publisher, self._topology)
+        self._notices = notices.Notices(self._topology.locked(notices.QUEUE), create)
         self._consumers: list[RabbitConsumer] = []
 
     def check(self, channel: Channel) -> None:
@@ -49,6 +51,16 @@ class RabbitBroker(Broker):
         for channel in channels:
             self.check(channel)
         self._topology.declare(channels, update)
+
+    def stored_settings(self, channels: Sequence[Channel]) -> dict[str, Channel]:
+        stored = self._topology.catalog.read().channels
+        return {channel.name: stored[channel.name] for channel in channels if channel.name in stored}
+
+    def post_notice(self, key: str, values: Mapping[Channel, str], seconds: float) -> None:
+        self._notices.post(key, {channel.name: value for channel, value in values.items()}, seconds)
+
+    def notices(self, channel: Channel) -> dict[str, str] | None:
+        return self._notices.of(channel.name)
 
     def describe(self, name: str, declared: Channel | None = None) -> Channel | None:
         channel = self._topology.catalog.read().channels.get(name)
@@ -166,8 +178,6 @@ class RabbitBroker(Broker):
 def _problem(channel: Channel) -> str | None:
     if channel.fifo and channel.on_exhausted == "block":
         return 'a dead letter cannot hold up its queue. Set "on_exhausted: dead".'
-    if channel.fifo and channel.brake:
-        return 'a FIFO queue has nothing else to probe with. Replace "brake" by "max_attempts: unlimited".'
     if channel.queue and channel.fifo:
         return 'there is no telling whether an adopted queue keeps order. Leave out "queue" or "fifo".'
     if channel.queue and channel.max_length is not None:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ from shunter.brokers.rabbitmq.topology import Topology, queue_of
 from shunter.config.model import Channel
 from shunter.errors import BrokerError, ShunterError
 from shunter.message import Delivery
-from shunter.outcomes import Dead, Outcome, Requeue, Settlement, requeued
+from shunter.outcomes import Ack, Dead, Forward, Outcome, Requeue, Settlement, requeued, unknown_outcome
 
 UNASKED = 1.0  # How long fetched messages wait for somebody to ask.
 LONGEST_HOLD = 300.0  # Well inside the broker's `consumer_timeout`.
@@ -116,6 +117,7 @@ class RabbitConsumer(Consumer):
             return bool(feed.arrived) or not self._caught_up
 
     def settle(self, settlement: Settlement) -> list[Delivery]:
+        actions = {outcome: self._action(outcome) for outcome in settlement}  # Before any is carried out.
         with self._turn:
             feed = self._feed
             held = feed.held if feed is not None and feed.session.alive else {}
@@ -130,7 +132,7 @@ class RabbitConsumer(Consumer):
                         lost += [it for it in deliveries if held.get(it.token.tag) is not it.token]
                     if feed and ours:
                         attempted += ours
-                        self._carry_out(feed, ours, outcome)
+                        actions[outcome](feed, ours)
             except BrokerError:
                 for delivery in attempted:
                     delivery.token.settled_early = held.get(delivery.token.tag) is not delivery.token
@@ -224,13 +226,18 @@ class RabbitConsumer(Consumer):
         """Others' queues may not count, or may drop at some count. A fresh copy carries it in our header."""
         return returns is None or bool(self.channel.queue) or not self._topology.create
 
-    def _carry_out(self, feed: Feed, deliveries: list[Delivery], outcome: Outcome) -> None:
-        if isinstance(outcome, Requeue):
-            self._requeue(feed, deliveries, outcome)
-        elif isinstance(outcome, Dead):
-            self._bury(feed, deliveries, outcome)
-        else:
-            self._acknowledge(feed, deliveries)
+    def _action(self, outcome: Outcome) -> Callable[[Feed, list[Delivery]], None]:
+        match outcome:
+            case Ack():
+                return self._acknowledge
+            case Requeue():
+                return partial(self._requeue, outcome=outcome)
+            case Dead():
+                return partial(self._bury, outcome=outcome)
+            case Forward():
+                raise TypeError("RabbitMQ cannot forward in one step. Send the copies, then acknowledge.")
+            case _:
+                return unknown_outcome(outcome)
 
     def _acknowledge(self, feed: Feed, deliveries: list[Delivery]) -> None:
         feed.acknowledge([delivery.token.tag for delivery in deliveries])

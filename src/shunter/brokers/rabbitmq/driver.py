@@ -6,6 +6,7 @@ All that relies on pika's private names is in this file.
 from __future__ import annotations
 
 import logging
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,7 +48,16 @@ def explain(error: BaseException) -> str:
     return repr(error)
 
 
-def parameters(url: str) -> pika.URLParameters:
+def parameters(url: str) -> list[pika.URLParameters]:
+    """One set for each host that the URL names."""
+    found = re.fullmatch(r"([^/]*//(?:[^/?#]*@)?)([^/?#]*)(.*)", url, re.DOTALL)
+    start, hosts, end = found.groups() if found else ("", url, "")
+    if "," in hosts and "" in hosts.split(","):
+        raise ConfigError("The RabbitMQ URL has a comma with no host beside it. Write HOST:PORT,HOST:PORT.")
+    return [_parameters(start + host.strip() + end) for host in hosts.split(",")]
+
+
+def _parameters(url: str) -> pika.URLParameters:
     try:
         parts = urlsplit(url)
         options = dict(parse_qsl(parts.query))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import time
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec import Struct
@@ -18,7 +19,7 @@ from shunter.brokers.rabbitmq import codec
 from shunter.brokers.rabbitmq.consumer import Parked, RabbitConsumer
 from shunter.brokers.rabbitmq.feed import Arrival, Feed
 from shunter.brokers.rabbitmq.register import Register
-from shunter.brokers.rabbitmq.topology import head_queue_of
+from shunter.brokers.rabbitmq.topology import head_queues_of
 from shunter.errors import BrokerError
 from shunter.message import Delivery
 from shunter.outcomes import Requeue, Settlement, requeued
@@ -43,8 +44,8 @@ class FifoConsumer(RabbitConsumer):
     _noted = False
 
     @cached_property
-    def _notes(self) -> Register[Note]:
-        return self._topology.register(head_queue_of(self.channel), Note)
+    def _registers(self) -> tuple[Register[Note], Register[Note]]:
+        return self._topology.registers(*head_queues_of(self.channel), Note)
 
     def settle(self, settlement: Settlement) -> list[Delivery]:
         with self._turn:
@@ -69,13 +70,13 @@ class FifoConsumer(RabbitConsumer):
             return []
         method, properties, body = self._head = arrivals[0]
         try:
-            note = self._notes.read() if method.redelivered else None
+            note = self._find_note(codec.fingerprint(properties, body)) if method.redelivered else None
         except BrokerError:
             feed.session.close()
             raise
-        self._noted = note is not None and note.fingerprint == codec.fingerprint(properties, body)
+        self._noted = note is not None
         batch = super()._accept(feed, arrivals, now)
-        if not (batch and note and self._noted):
+        if not (batch and note):
             return batch
         head = replace(
             batch[0],
@@ -94,7 +95,7 @@ class FifoConsumer(RabbitConsumer):
         if not deliveries:
             return
         if self._noted and not self._head[1].message_id:
-            self._notes.update(lambda _: Note())  # Or a twin of this message would inherit it.
+            self._store(Note())  # Or a twin of this message would inherit it.
         super()._acknowledge(feed, deliveries)
 
     def _requeue(self, feed: Feed, deliveries: list[Delivery], outcome: Requeue) -> None:
@@ -135,5 +136,22 @@ class FifoConsumer(RabbitConsumer):
             due,
             awaited,
         )
-        self._notes.update(lambda _: note)
+        self._store(note)
         self._noted = True
+
+    def _find_note(self, fingerprint: str) -> Note | None:
+        register, former = self._registers
+        notes = [register.read()]
+        with suppress(BrokerError):  # It lives on one node, which may be down.
+            notes.append(former.read())
+        matching = [note for note in notes if note and note.fingerprint == fingerprint]
+        return max(matching, key=lambda note: (note.returns, note.attempt, note.due), default=None)
+
+    def _store(self, note: Note) -> None:
+        register, former = self._registers
+        stored = register.update(lambda _: note)
+        try:
+            former.update(lambda _: note)
+        except BrokerError:
+            if not stored:
+                raise

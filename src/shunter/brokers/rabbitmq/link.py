@@ -40,6 +40,7 @@ class Declined(BrokerError):
 
 class Connection:
     def __init__(self, parameters: pika.URLParameters) -> None:
+        self.parameters = parameters
         self.address = f"RabbitMQ at {parameters.host}:{parameters.port}"
         self.failure: BrokerError | None = None
         self.unblocked = threading.Event()
@@ -217,24 +218,52 @@ class Session:
             self._answers.discard(answer)
 
 
-class Link:
-    """A connection that is made at first use, and again after a failure or a fork."""
+class Nodes:
+    """The nodes that a URL names, and which of them to try first."""
 
-    def __init__(self, parameters: pika.URLParameters) -> None:
+    def __init__(self, parameters: list[pika.URLParameters]) -> None:
+        self.count = len(parameters)
         self._parameters = parameters
+        self._preferred = 0
+
+    def connect(self) -> Connection:
+        return Connection(self._parameters[self._preferred])
+
+    def pass_over(self, failed: Connection) -> None:
+        if self._parameters[preferred := self._preferred] is failed.parameters:
+            self._preferred = (preferred + 1) % self.count
+
+
+class Link:
+    """A connection that is made at first use, and again, to the next node, after a failure or a fork."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
         self._connection: Connection | None = None
         self._connecting = threading.Lock()
         self._spare: list[Session] = []
 
     def open(self, timeout: float = TIMEOUT) -> Session:
         deadline = time.monotonic() + timeout
+        failures: list[BrokerError] = []
+        for untried in range(self._nodes.count, 0, -1):
+            connection = self._connect()
+            # A node that is silent must leave time for the others.
+            patience = max((deadline - time.monotonic()) / untried, 0.1)
+            if not connection.ready.wait(patience):
+                connection.give_up(patience)
+            if connection.failure is None:
+                return Session(connection, max(deadline - time.monotonic(), 0.1))
+            failures.append(connection.failure)
+        raise BrokerError(" ".join(map(str, failures))) from failures[-1].__cause__
+
+    def _connect(self) -> Connection:
         with self._connecting:
             if self._connection is None or not self._connection.alive:
-                self._connection, self._spare = Connection(self._parameters), []
-            connection = self._connection
-        if not connection.ready.wait(timeout):
-            raise connection.give_up(timeout)
-        return Session(connection, max(deadline - time.monotonic(), 0.1))
+                if self._connection is not None and self._connection.failure is not None:
+                    self._nodes.pass_over(self._connection)
+                self._connection, self._spare = self._nodes.connect(), []
+            return self._connection
 
     @contextmanager
     def borrow(self) -> Iterator[Session]:

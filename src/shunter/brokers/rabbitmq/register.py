@@ -1,100 +1,115 @@
-"""A small shared value, kept as the one message of a queue, since AMQP has no other place for it.
+"""A small shared value, kept in a locked queue.
 
-The queue has a single active consumer, so whoever is sent its messages also holds its lock, and the
-others wait their turn. A writer publishes the next revision before it removes the older ones.
-It is a classic queue because a quorum queue's log would grow with every look.
+The first record with the highest revision counts. A writer adds the next revision before it drops
+the older ones.
 """
 
 from __future__ import annotations
 
 import logging
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Any, Generic, TypeVar
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
 
 import msgspec
-import pika
 
-from shunter.brokers.rabbitmq.codec import Outgoing
-from shunter.brokers.rabbitmq.link import FORBIDDEN, NOT_FOUND, TIMEOUT, Declined, Link, Session
-from shunter.brokers.rabbitmq.publisher import Publisher
+from shunter.brokers.rabbitmq.link import TIMEOUT, Declined
+from shunter.brokers.rabbitmq.locked import Held, Lock, LockedQueue, Record, out_of_reach
 from shunter.errors import BrokerError
 
 T = TypeVar("T")
 
-ARGUMENTS = {"x-queue-type": "classic", "x-single-active-consumer": True}
 _REVISION = "shunter-revision-1"  # The number is the version of the stored format.
+# A record that is only ever read would keep the queue's log from being cut, and would be dropped
+# under a policy with a delivery limit. So a reader writes it afresh after a few looks.
+_MOST_LOOKS = 2
+_RENEWAL_TIMEOUT = 3.0
+_RENEWAL_PAUSE = 60.0  # After one that failed, as under an alarm or without the permission to write.
 
 log = logging.getLogger("shunter.rabbitmq")
 
 
 class Register(Generic[T]):
-    """No message depends on one, so one that is forbidden, or on a node that is down, counts as empty."""
+    """One that is missing or forbidden has no value. One that cannot be read just now raises."""
 
-    def __init__(self, link: Link, publisher: Publisher, queue: str, kind: type[T], create: bool) -> None:
-        self._link = link
-        self._publisher = publisher
+    def __init__(self, queue: LockedQueue, kind: type[T], create: bool) -> None:
         self._queue = queue
         self._kind = kind
         self._create = create
+        self._renew_from = 0.0
 
-    def read(self) -> T:
+    def read(self) -> T | None:
         try:
-            with closing(self._link.open()) as session:
-                if session.count(self._queue) != (0, 0):
-                    return self._lock(session)[1]
+            with self._queue.lock() as lock:
+                if (latest := _latest(lock)) is None:
+                    return None
+                if latest.looks >= _MOST_LOOKS and time.monotonic() >= self._renew_from:
+                    self._renew_from = time.monotonic() + _RENEWAL_PAUSE
+                    with suppress(BrokerError):
+                        _write(lock, latest, latest.body, _RENEWAL_TIMEOUT)
+                        self._renew_from = 0.0
+                return msgspec.json.decode(latest.body, type=self._kind)
         except Declined as error:
-            if error.code not in (FORBIDDEN, NOT_FOUND):
-                raise
-        return self._kind()
+            self._pass_over(error)
+            return None
 
-    def update(self, change: Callable[[T], T]) -> None:
-        with self._writing() as session:
-            found = session.request(
-                "queue_declare", self._queue, passive=not self._create, durable=True, arguments=ARGUMENTS
-            )
-            if not found.message_count and not found.consumer_count:
-                self._publish(0, self._kind())  # Only a delivery can tell us that we hold the lock.
-            revision, value, last_tag = self._lock(session)
-            if (changed := change(value)) != value:
-                self._publish(revision + 1, changed)
-                session.post(lambda channel: channel.basic_ack(last_tag, multiple=True))
-
-    @contextmanager
-    def _writing(self) -> Iterator[Session]:
+    def update(self, change: Callable[[T | None], T]) -> bool:
+        """Whether there is a register to write to. `change` runs under the lock, perhaps more than once."""
         try:
-            with closing(self._link.open()) as session:
-                yield session
+            if self._create:
+                self._queue.make()
+            with self._queue.lock() as lock:
+                while True:
+                    latest = _latest(lock)
+                    value = msgspec.json.decode(latest.body, type=self._kind) if latest else None
+                    if (changed := change(value)) == value:
+                        return True
+                    if _write(lock, latest, msgspec.json.encode(changed), TIMEOUT):
+                        return True
         except Declined as error:
-            if error.code not in (FORBIDDEN, NOT_FOUND):
-                raise
-            log.warning('Cannot update the queue "%s". %s', self._queue, error)
+            self._pass_over(error)
+            if not error.no_such_queue:
+                log.warning('Cannot update the queue "%s". %s', self._queue.name, error)
+            return False
 
-    def _lock(self, session: Session) -> tuple[int, T, int]:
-        """The latest revision, its value, and the last delivery tag. Closing the session unlocks."""
-        messages: list[tuple[Any, pika.BasicProperties, bytes]] = []
-        turn = threading.Event()
+    def _pass_over(self, error: Declined) -> None:
+        if not out_of_reach(error):
+            raise error
 
-        def on_message(method: Any, properties: pika.BasicProperties, body: bytes) -> None:
-            messages.append((method, properties, body))
-            turn.set()
 
-        session.channel.on_message = on_message
-        session.on_end = lambda failure: turn.set()
-        session.call(lambda channel, done: channel.subscribe(self._queue, done))
-        if not turn.wait(TIMEOUT):
-            raise BrokerError(f'Another client has held the queue "{self._queue}" for {TIMEOUT:g} s.')
-        session.catch_up(self._queue)
-        latest, value = 0, self._kind()
-        for _, properties, body in (held := list(messages)):
-            revision = (properties.headers or {}).get(_REVISION)
-            if isinstance(revision, int) and revision > latest:
-                latest, value = revision, msgspec.json.decode(body, type=self._kind)
-        return latest, value, held[-1][0].delivery_tag
+class FormerRegister(Register[T]):
+    """A register in the classic queue where release 0.1 keeps it. Where there is none, we ask only once."""
 
-    def _publish(self, revision: int, value: T) -> None:
-        properties = pika.BasicProperties(delivery_mode=2, headers={_REVISION: revision})
-        message = Outgoing(properties, msgspec.json.encode(value))
-        if errors := self._publisher.publish(self._queue, [message], lambda it, _: it, TIMEOUT):
-            raise BrokerError(f'Cannot write to the queue "{self._queue}". {errors[0]}') from errors[0]
+    def __init__(self, queue: LockedQueue, kind: type[T]) -> None:
+        super().__init__(queue, kind, create=False)
+        self._absent = False
+
+    def read(self) -> T | None:
+        return None if self._absent else super().read()
+
+    def update(self, change: Callable[[T | None], T]) -> bool:
+        return not self._absent and super().update(change)
+
+    def _pass_over(self, error: Declined) -> None:
+        super()._pass_over(error)
+        self._absent = True
+
+
+def _revision(record: Held | None) -> int:
+    revision = record.headers.get(_REVISION) if record else None
+    return revision if isinstance(revision, int) else 0
+
+
+def _latest(lock: Lock) -> Held | None:
+    return max(filter(_revision, lock.records), key=_revision, default=None)
+
+
+def _write(lock: Lock, latest: Held | None, body: bytes, timeout: float) -> bool:
+    """False if a writer who had lost the lock got in first."""
+    last = lock.records[-1]
+    ours = lock.append([Record(body, {_REVISION: _revision(latest) + 1})], timeout)
+    winner = _latest(lock)
+    if won := winner is not None and winner.id == ours:
+        lock.drop_through(last)
+    return won

@@ -1,23 +1,22 @@
-"""The queues behind a channel, and the catalog in which we list them, since AMQP cannot."""
+"""The queues behind a channel: their names and arguments, and making and deleting them."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Collection, Sequence
-from contextlib import closing
 from typing import Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from shunter.brokers.rabbitmq import codec
-from shunter.brokers.rabbitmq.link import PRECONDITION_FAILED, TIMEOUT, Declined, Link
+from shunter.brokers.rabbitmq import catalog
+from shunter.brokers.rabbitmq.catalog import Catalog, Listing
+from shunter.brokers.rabbitmq.link import PRECONDITION_FAILED, Declined, Link
+from shunter.brokers.rabbitmq.locked import QUORUM, LockedQueue
 from shunter.brokers.rabbitmq.publisher import Publisher
-from shunter.brokers.rabbitmq.register import ARGUMENTS as REGISTER_ARGUMENTS
-from shunter.brokers.rabbitmq.register import Register
+from shunter.brokers.rabbitmq.register import FormerRegister, Register
 from shunter.config.model import Channel
-from shunter.errors import BrokerError, ConfigError, Unsupported
+from shunter.errors import ConfigError, Unsupported
 
 T = TypeVar("T")
 
@@ -25,15 +24,7 @@ OWN_PREFIX = "shunter."
 RETRY_PREFIX = "shunter.retry."
 DEAD_EXCHANGE = "shunter.dead"
 
-# Without a limit, 3.x requeues to the back and 4.x drops a message at its 21st delivery; -1 is 0 on 3.x.
-_QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
 _SAFE_HANDOVER = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-
-
-class Catalog(Struct, frozen=True):
-    channels: dict[str, Channel] = {}
-    dead_queues: frozenset[str] = frozenset()  # Those that we created.
-    wait_queues: dict[str, frozenset[str]] = {}  # By the queue that they feed.
 
 
 def queue_of(channel: Channel) -> str:
@@ -44,8 +35,9 @@ def dead_queue_of(channel: Channel) -> str:
     return channel.dead_letters or f"{channel.name}-dead"
 
 
-def head_queue_of(channel: Channel) -> str:
-    return f"shunter.head.{queue_of(channel)}"
+def head_queues_of(channel: Channel) -> tuple[str, str]:
+    """The register for the attempts of a FIFO channel's first message, and the former one."""
+    return f"shunter.attempts.{queue_of(channel)}", f"shunter.head.{queue_of(channel)}"
 
 
 def wait_queue_of(channel: Channel, delay: float, awaited: bool) -> str:
@@ -61,7 +53,7 @@ def wait_queue_of(channel: Channel, delay: float, awaited: bool) -> str:
 def _arguments(channel: Channel) -> dict[str, Any]:
     # Whatever the broker itself takes out, such as a message with an `expiration`, is a dead letter too.
     handover = {"x-dead-letter-exchange": DEAD_EXCHANGE, "x-dead-letter-routing-key": channel.name}
-    arguments = _QUORUM | _SAFE_HANDOVER | handover
+    arguments = QUORUM | _SAFE_HANDOVER | handover
     if channel.fifo:
         arguments["x-single-active-consumer"] = True
     if channel.max_length is not None:
@@ -74,11 +66,14 @@ class Topology:
         self.create = create
         self.link = link
         self._publisher = publisher
-        self.catalog = self.register("shunter.catalog", Catalog)
+        self.catalog = Catalog(*self.registers(catalog.QUEUE, catalog.FORMER_QUEUE, Listing))
         self._wait_queues: set[str] = set()
 
-    def register(self, queue: str, kind: type[T]) -> Register[T]:
-        return Register(self.link, self._publisher, queue, kind, self.create)
+    def locked(self, queue: str) -> LockedQueue:
+        return LockedQueue(self.link, self._publisher, queue)
+
+    def registers(self, queue: str, former: str, kind: type[T]) -> tuple[Register[T], Register[T]]:
+        return Register(self.locked(queue), kind, self.create), FormerRegister(self.locked(former), kind)
 
     def count(self, queue: str) -> tuple[int, int] | None:
         """A queue's ready messages and consumers, or None if there is no such queue."""
@@ -99,24 +94,29 @@ class Topology:
 
     def declare(self, channels: Sequence[Channel], update: bool) -> None:
         known = self.catalog.read()
-        _refuse_clashes((known.channels | {channel.name: channel for channel in channels}).values())
+        wanted = [replace(channel, broker=None) for channel in channels]
+        outcome = _stored(known, wanted, update).channels
+        _refuse_clashes(outcome.values())
         if not self.create:
             for channel in channels:
                 self._verify(channel)
             return
-        settings = {}
+        exists = {it.name: self.count(queue_of(outcome[it.name])) is not None for it in wanted}
+        for name in exists:  # Before anything is changed.
+            self._check_queue(outcome[name], known.channels.get(name), exists[name])
+        built = []
         created = False
         try:
-            for channel in channels:
-                exists = self.count(queue_of(channel)) is not None
-                if update or not exists or channel.name not in known.channels:
-                    created |= self._build(channel, known, exists, update)
-                    settings[channel.name] = replace(channel, broker=None)
+            for channel in wanted:
+                before = known.channels.get(channel.name)
+                if update or not exists[channel.name] or before is None:
+                    created |= self._build(outcome[channel.name], before, exists[channel.name])
+                    built.append(channel)
         finally:
             if created:
                 wait_until_saved()
-            if any(known.channels.get(name) != channel for name, channel in settings.items()):
-                self.catalog.update(lambda now: replace(now, channels=now.channels | settings))
+            if built:
+                self.catalog.update(lambda now: _stored(now, built, update))
 
     def remake_dead_queue(self, channel: Channel) -> None:
         self._make_dead_queue(channel)
@@ -126,7 +126,7 @@ class Topology:
         name = dead_queue_of(channel)
         if missing := self.count(name) is None:
             self.catalog.update(lambda now: replace(now, dead_queues=now.dead_queues | {name}))
-            self._make(name, _QUORUM)
+            self._make(name, QUORUM)
         if not channel.queue:
             self.request("exchange_declare", DEAD_EXCHANGE, "direct", durable=True)
             self.request("queue_bind", name, DEAD_EXCHANGE, channel.name)
@@ -137,28 +137,31 @@ class Topology:
             return
         queue = queue_of(channel)
 
-        def listed(now: Catalog) -> Catalog:
+        def listed(now: Listing) -> Listing:
             names = now.wait_queues.get(queue, frozenset()) | {name}
             return replace(now, wait_queues=now.wait_queues | {queue: names})
 
         # It is listed only once it is saved, so one that another process has just made counts as new.
         if name not in self.catalog.read().wait_queues.get(queue, ()) or self.count(name) is None:
             handover = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-            self._make(name, _QUORUM | _SAFE_HANDOVER | handover)
+            self._make(name, QUORUM | _SAFE_HANDOVER | handover)
             wait_until_saved()
             self.catalog.update(listed)
         self._wait_queues.add(name)
 
     def delete(self, channel: Channel) -> None:
-        """Queues that are not ours are emptied and left standing."""
+        """Queues that are not ours are emptied and left standing.
+
+        The channel's queue and its entry in the catalog go last, so that an interrupted call can be repeated.
+        """
         known = self.catalog.read()
         queue, dead = queue_of(channel), dead_queue_of(channel)
         others = [other for other in known.channels.values() if other.name != channel.name]
         shared = dead in map(dead_queue_of, others)
-        ours = dict.fromkeys([*known.wait_queues.get(queue, ()), head_queue_of(channel)], True)
-        ours[queue] = not channel.queue
+        ours = dict.fromkeys([*known.wait_queues.get(queue, ()), *head_queues_of(channel)], True)
         if not shared:
             ours[dead] = dead in known.dead_queues
+        ours[queue] = not channel.queue
         for name, is_ours in ours.items():
             if is_ours and self.create:
                 self.request("queue_delete", name)
@@ -166,16 +169,13 @@ class Topology:
                 self.request("queue_purge", name)
         self._wait_queues -= ours.keys()
         if self.create:
-            self.catalog.update(
-                lambda now: Catalog(
-                    {name: other for name, other in now.channels.items() if name != channel.name},
-                    now.dead_queues - ours.keys(),
-                    {name: names for name, names in now.wait_queues.items() if name != queue},
-                )
-            )
+            self.catalog.remove(channel.name, queue, ours)
 
     def _verify(self, channel: Channel) -> None:
-        needed = [queue_of(channel), dead_queue_of(channel), *[head_queue_of(channel)] * channel.fifo]
+        needed = [queue_of(channel), dead_queue_of(channel)]
+        head, former = head_queues_of(channel)
+        if channel.fifo and self.count(head) is None and self.count(former) is None:
+            needed.append(head)
         if missing := [name for name in needed if self.count(name) is None]:
             names = " or ".join(f'"{name}"' for name in missing)
             raise ConfigError(
@@ -184,61 +184,49 @@ class Topology:
             )
         if channel.fifo or channel.max_length is not None:
             # Only a declaration can tell whether a queue keeps these promises. It exists, so none is made.
-            self._declare_as_set(channel)
+            self._declare_as_set(channel, None)
 
-    def _build(self, channel: Channel, known: Catalog, exists: bool, update: bool) -> bool:
-        """Whether a quorum queue was created, or may just have been by another process."""
-        before = known.channels.get(channel.name)
-        if channel.queue:
-            if not exists:
-                raise ConfigError(
-                    f'RabbitMQ has no queue "{channel.queue}" for the channel "{channel.name}" to adopt. '
-                    'Check its name and the virtual host, or leave out "queue" to have one created.'
-                )
-        elif update and exists and before and not before.queue and _arguments(before) != _arguments(channel):
-            self._rebuild(channel, known)
-        else:
-            self._declare_as_set(channel)
+    def _check_queue(self, channel: Channel, before: Channel | None, exists: bool) -> None:
+        """Refuse a channel whose queue is not what it needs, and cannot be created."""
+        if channel.queue and not exists:
+            raise ConfigError(
+                f'RabbitMQ has no queue "{channel.queue}" for the channel "{channel.name}" to adopt. '
+                'Check its name and the virtual host, or leave out "queue" to have one created.'
+            )
+        if exists and not channel.queue and channel != before:
+            self._declare_as_set(channel, before)
+
+    def _build(self, channel: Channel, before: Channel | None, exists: bool) -> bool:
+        """Whether a queue for messages was created, or may just have been by another process."""
+        if not channel.queue:
+            self._declare_as_set(channel, before)
         created = self._make_dead_queue(channel) or not exists or before is None
         if before and not before.queue and dead_queue_of(before) != dead_queue_of(channel):
             self.request("queue_unbind", dead_queue_of(before), DEAD_EXCHANGE, channel.name)
         if channel.fifo:
-            self._make(head_queue_of(channel), REGISTER_ARGUMENTS)
+            self.locked(head_queues_of(channel)[0]).make()
         return created
 
-    def _declare_as_set(self, channel: Channel) -> None:
+    def _declare_as_set(self, channel: Channel, before: Channel | None) -> None:
+        name = channel.name
         try:
-            self._make(channel.name, _arguments(channel))
+            self._make(name, _arguments(channel))
         except Declined as error:
             if error.code != PRECONDITION_FAILED:
                 raise
+            if before is None or before.queue or _arguments(before) == _arguments(channel):
+                raise Unsupported(
+                    f'The queue "{name}" exists with other arguments than its channel needs. '
+                    f'To use it as it is, set "queue: {name}". {error}'
+                ) from error
+            # AMQP can neither stop a queue's senders nor delete a quorum queue only if it is empty.
             raise Unsupported(
-                f'The queue "{channel.name}" exists with other arguments than its channel needs. '
-                f'To use it as it is, set "queue: {channel.name}". {error}'
+                f'RabbitMQ can change "fifo" or "max_length" of "{name}" only with a new queue, and deleting '
+                "the old one would lose whatever reaches it just then. Nothing was changed. Declare a channel "
+                f'with another name, switch over to it, and run "shunter move {name} NEW". Or stop all '
+                f'its senders, let it drain, stop its workers, run "rabbitmqctl delete_queue {name}" in its '
+                'virtual host, and run "shunter apply" again.'
             ) from error
-
-    def _rebuild(self, channel: Channel, known: Catalog) -> None:
-        """A queue's arguments are fixed, so an idle and empty one is made anew."""
-        name = channel.name
-        if self.count(name) != (0, 0) or self.ready(*known.wait_queues.get(name, ())):
-            raise Unsupported(
-                f'RabbitMQ cannot change "fifo" or "max_length" of "{name}" while it holds messages or has '
-                "readers. Let it drain and stop its workers first."
-            )
-        # Quorum queues have no "delete if empty", so catch what is sent in the meantime.
-        late: list[codec.Outgoing] = []
-        with closing(self.link.open()) as session:
-            session.channel.on_message = lambda _, properties, body: late.append(codec.copy(properties, body))
-            session.call(lambda it, done: it.subscribe(name, done))
-            self.request("queue_delete", name)
-            session.request("basic_qos")
-        self._declare_as_set(channel)
-        wait_until_saved()
-        for queue in name, dead_queue_of(known.channels[name]):  # The new limit may refuse some.
-            errors = self._publisher.publish(queue, late, lambda it, _: it, TIMEOUT)
-            if not (late := [late[index] for index in sorted(errors)]):
-                return
-        raise BrokerError(f'{len(late)} messages sent to "{name}" while it was made anew are lost.')
 
     def _make(self, name: str, arguments: dict[str, Any]) -> None:
         self.request("queue_declare", name, durable=True, arguments=arguments)
@@ -250,6 +238,15 @@ def wait_until_saved() -> None:
     Killed before that, it comes back with the queue empty, whatever it had confirmed.
     """
     time.sleep(1.2)
+
+
+def _stored(listing: Listing, channels: Sequence[Channel], update: bool) -> Listing:
+    """The listing after `declare`."""
+    known = listing.channels
+    newer = {
+        it.name: it for it in channels if it.name not in known or (update and it.supersedes(known[it.name]))
+    }
+    return replace(listing, channels=known | newer)
 
 
 def _refuse_clashes(channels: Collection[Channel]) -> None:
