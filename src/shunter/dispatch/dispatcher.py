@@ -9,7 +9,8 @@ from typing import Any
 
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
-from shunter.dispatch.handler import MAX_AHEAD, Handler
+from shunter.dispatch.handler import Handler
+from shunter.dispatch.lookahead import Lookahead
 from shunter.dispatch.performer import Performer
 from shunter.dispatch.pool import Pool
 from shunter.dispatch.processes import ProcessPool, check_importable
@@ -47,7 +48,7 @@ class Dispatcher:
         self._loop = loop
         self._pools: list[Pool] = []
         self._decided: Settlement = {}
-        self._reach = 0  # How far to look past messages of a kind whose pool is full.
+        self._lookahead = Lookahead(self._pools)
 
     def start(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -63,23 +64,20 @@ class Dispatcher:
         return sum(pool.busy_seconds for pool in self._pools)
 
     def room(self) -> int:
-        room = sum([pool.room() for pool in self._pools])
-        return room and max(room, self._reach)
+        return self._pools[0].room() if len(self._pools) == 1 else self._lookahead.room()
 
     def accept(self, deliveries: list[Delivery]) -> None:
         sorted_out = self._sort(self._matcher, deliveries) if self._matcher else {self._pools[0]: deliveries}
-        put_off = False
-        for pool, taken in sorted_out.items():
-            if len(self._pools) == 1:
-                pool.feed(taken)
-            else:
-                put_off |= pool.feed_or_put_off(taken, self._decided)
-        self._reach = min(2 * len(deliveries), MAX_AHEAD) if put_off else 0
+        if len(self._pools) > 1:
+            self._lookahead.feed(sorted_out, self._decided)
+        elif sorted_out:
+            self._pools[0].feed(sorted_out[self._pools[0]])
         if self._decided:
             self._wake()
 
     def finished(self) -> Settlement:
         settlement, self._decided = self._decided, {}
+        self._lookahead.turn()
         for pool in self._pools:
             pool.collect(settlement)
         return settlement

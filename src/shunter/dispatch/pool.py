@@ -6,9 +6,11 @@ deques and a dict with it, whose operations are atomic, so the path of a message
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from time import monotonic
 
 from shunter.dispatch.performer import Job, Performer, Results
@@ -18,6 +20,8 @@ from shunter.outcomes import RELEASE, Outcome, Requeue, Settlement, add
 AHEAD_SECONDS = 0.1
 AHEAD_BYTES = 16 * 1024 * 1024
 STALE_SECONDS = 1.0
+_KEPT_SECONDS = 1.25  # How much unasked work a pool keeps. It outlasts the shortest delay of any broker.
+_FIRST_GUESS = 0.02  # The least time between two starts, until a job has been measured.
 _PUT_OFF_STEPS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
 
 
@@ -38,7 +42,8 @@ class Pool(ABC):
         self._ahead = 0
         self._job_seconds = 0.0
         self._job_bytes = 1.0
-        self._booked_until = 0.0
+        self._stale_seconds = STALE_SECONDS
+        self._put_off: list[tuple[float, int]] = []  # When messages come back, and how many.
 
     @abstractmethod
     def _hire(self, wanted: int) -> None:
@@ -63,19 +68,23 @@ class Pool(ABC):
         self._hire(min(self._load, self.handler.concurrency))
 
     def feed_or_put_off(self, deliveries: list[Delivery], settlement: Settlement) -> bool:
-        """Take what fits, and spread the rest over the time that the pool will need for them."""
-        fitting = self._vacancies()
+        """Keep what can start soon, put off the rest, and return whether more came than was asked for."""
+        self._stale_seconds = STALE_SECONDS + _KEPT_SECONDS
+        crowded = len(deliveries) > self._vacancies()
+        concurrency, pace = self.handler.concurrency, self._seconds_per_job()
+        kept = max(concurrency, math.ceil(_KEPT_SECONDS / pace))
+        size = 1 + max(len(delivery.body) for delivery in deliveries) * self._job_size
+        kept = min(kept, self.handler.buffer / self._job_size, AHEAD_BYTES / size)
+        fitting = max(self._vacancies(), (concurrency + int(kept) - self._load) * self._job_size)
         if fitting:
             self.feed(deliveries[:fitting])
-        now = monotonic()
-        gap = self._job_seconds / self.handler.concurrency / self._job_size
-        running_for = now - min((since for _, since in list(self._running.values())), default=now)
-        for delivery in deliveries[fitting:]:
-            self._booked_until = min(max(self._booked_until, now) + gap, now + 2 * _PUT_OFF_STEPS[-1])
-            wait = max(self._booked_until - now, running_for) / 2
-            step = max((step for step in _PUT_OFF_STEPS if step <= wait), default=_PUT_OFF_STEPS[0])
-            add(settlement, Requeue(step), [delivery])
-        return len(deliveries) > fitting
+        if rest := deliveries[fitting:]:
+            self._spread(rest, self._job_size / pace, settlement)
+        return crowded
+
+    def is_stalled(self) -> bool:
+        """Whether a second or more passes between the starts of its jobs."""
+        return self._seconds_per_job() >= STALE_SECONDS
 
     def collect(self, settlement: Settlement) -> None:
         """Add what has finished, and give back what has waited too long to start."""
@@ -97,7 +106,7 @@ class Pool(ABC):
         started = self._fed - len(self._waiting)
         while self._fed_at and self._fed_at[0][0] <= started:
             self._fed_at.popleft()
-        if self._fed_at and monotonic() - self._fed_at[0][1] > STALE_SECONDS:
+        if self._fed_at and monotonic() - self._fed_at[0][1] > self._stale_seconds:
             self._ahead = 0
             self.recall(settlement)
 
@@ -113,6 +122,25 @@ class Pool(ABC):
             return None
         job, since = min(running, key=lambda entry: entry[1])
         return job[0], monotonic() - since
+
+    def _seconds_per_job(self) -> float:
+        """The time between two starts: as measured, or longer if no runner has come free since."""
+        now = monotonic()
+        latest = max((since for _, since in list(self._running.values())), default=now)
+        return max(self._job_seconds / self.handler.concurrency or _FIRST_GUESS, now - latest)
+
+    def _spread(self, deliveries: list[Delivery], rate: float, settlement: Settlement) -> None:
+        """Put a message off for a time only if twice the work for that time is here or comes back sooner."""
+        now = monotonic()
+        self._put_off = [(due, count) for due, count in self._put_off if due > now]
+        at_hand = len(self._waiting) * self._job_size
+        for step, longer in pairwise((*_PUT_OFF_STEPS, None)):
+            sooner = at_hand + sum([count for due, count in self._put_off if due <= now + step])
+            lacking = len(deliveries) if longer is None else max(0, math.ceil(2 * longer * rate) - sooner)
+            some, deliveries = deliveries[:lacking], deliveries[lacking:]
+            if some:
+                add(settlement, Requeue(step), some)
+                self._put_off.append((now + step, len(some)))
 
     def _as_jobs(self, deliveries: list[Delivery]) -> list[list[Delivery]]:
         """A last attempt is made alone, so that no message dies of another in its batch."""
