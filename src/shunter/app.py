@@ -176,7 +176,7 @@ class App:
 
     @contextmanager
     def receive(self, channel: str, *, max: int = 1, wait: Duration = 0) -> Iterator[Received]:
-        """Up to `max` messages. A clean exit acknowledges all but those a loop left out; an exception fails each."""
+        """Up to `max` messages. A clean exit acknowledges all but those left unread; an exception fails each."""
         from shunter.runtime.receiving import Received
 
         messages = Received(self.brokers, channel)

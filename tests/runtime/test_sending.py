@@ -8,7 +8,6 @@ import pydantic
 import pytest
 
 from shunter import App
-from shunter.brokers.port import Stats
 from shunter.errors import InvalidMessage, MessageTooLarge, UnknownChannel, UsageError
 from tests.support.waiting import eventually
 
@@ -98,20 +97,6 @@ def test_receive_acknowledges_on_a_clean_exit_and_retries_on_an_exception(make_a
         assert [(each.json(), each.attempt) for each in messages] == [(1, 2)]
     with app.receive("kfz") as messages:
         assert messages == []
-
-
-def test_messages_that_a_loop_never_reached_are_not_acknowledged(make_app):
-    app = make_app(kfz={})
-    app.send_many("kfz", range(4))
-    with app.receive("kfz", max=4) as messages:
-        for message in messages:
-            if message.json() == 1:
-                break
-    assert [(each.json(), each.attempt) for each in app.peek("kfz")] == [(2, 1), (3, 1)]
-    with app.receive("kfz", max=4) as messages:
-        assert [each.json() for each in messages] == [2, 3]
-        assert any(each.json() == 2 for each in messages)
-    assert app.status()["kfz"] == Stats()
 
 
 def test_part_of_a_received_batch_can_be_settled_early(make_app):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from operator import length_hint
 from time import monotonic
 
 from shunter.brokers.port import BATCH_BYTES
@@ -18,6 +17,7 @@ from shunter.errors import BrokerError, Reject, Retry, UsageError
 from shunter.message import Delivery, Message
 from shunter.outcomes import ACK, RELEASE, Outcome, Settlement, add
 from shunter.parcels import Duration
+from shunter.runtime.batch import Batch, Reads
 from shunter.runtime.bell import Bell
 from shunter.runtime.forward import Forwarder
 from shunter.runtime.pauses import paused
@@ -28,10 +28,11 @@ log = logging.getLogger("shunter")
 Some = Iterable[Message] | Message | None
 
 
-class Received(list[Message]):
+class Received(Batch):
     """Leased messages. Each call settles those given, or all that are left, and returns any whose lease was lost."""
 
     def __init__(self, brokers: Brokers, channel: str) -> None:
+        super().__init__(Reads())
         self.channel = brokers.sendable(channel)
         self._brokers = brokers
         self._bell = Bell()
@@ -40,11 +41,6 @@ class Received(list[Message]):
         self._taken: dict[int, Delivery] = {}  # Settled ones too.
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._loops: list[Iterator[Message]] = []
-
-    def __iter__(self) -> Iterator[Message]:
-        self._loops.append(loop := super().__iter__())
-        return loop
 
     def fill(self, most: int, wait: float) -> None:
         """Take what is ready, waiting up to `wait` for the first message."""
@@ -115,7 +111,7 @@ class Received(list[Message]):
         self._closed.set()  # A cancelled caller may have left `fill` running on another thread.
         try:
             if error is None:
-                lost = self.release(self._unreached()) + self.ack()
+                lost = self.release(self._unhandled()) + self.ack()
             else:
                 lost = self.fail(None, error) if isinstance(error, Exception) else self.release()
             if lost:
@@ -131,10 +127,16 @@ class Received(list[Message]):
             self._bell.ring()
             self._consumer.close()
 
-    def _unreached(self) -> list[Message]:
-        """Those that every loop over the batch stopped short of, and so nobody has handled."""
-        left = min(map(length_hint, self._loops), default=0)
-        return self[len(self) - left :]
+    def _unhandled(self) -> list[Delivery]:
+        doubted = self._reads.unhandled(list(self._taken.values()))
+        found = [delivery for key, delivery in self._held.items() if key in doubted]
+        if found and len(found) == len(self._taken):
+            log.warning(
+                'the whole batch from "%s" goes back, because no loop got past its first message. '
+                "If that one was handled, call messages.ack(message) before leaving the loop",
+                self.channel.name,
+            )
+        return found
 
     def _admit(self, batch: list[Delivery]) -> list[Delivery]:
         certain: Settlement = {}
@@ -153,6 +155,8 @@ class Received(list[Message]):
         """What is passed over in silence would be acknowledged at the end of the block."""
         if messages is None:
             return self._held
+        if isinstance(messages, Batch):
+            messages = list.copy(messages)  # Naming them here is no loop of the program's.
         keys = dict.fromkeys(map(id, [messages] if isinstance(messages, (Message, str)) else messages))
         if not keys.keys() <= self._taken.keys():
             raise UsageError(
@@ -175,4 +179,6 @@ class Received(list[Message]):
             lost = self._consumer.settle(settlement) if settlement else []
             for delivery in chosen:
                 del self._held[id(delivery)]
+            if verdict is not ACK:
+                self._reads.declined.update(map(id, chosen))
             return lost
