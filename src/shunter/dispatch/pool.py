@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import zip_longest
 from time import monotonic
 
 from shunter.dispatch.performer import Job, Performer, Results
@@ -74,8 +74,8 @@ class Pool(ABC):
         concurrency, pace = self.handler.concurrency, self._seconds_per_job()
         kept = max(concurrency, math.ceil(_KEPT_SECONDS / pace))
         size = 1 + max(len(delivery.body) for delivery in deliveries) * self._job_size
-        kept = min(kept, self.handler.buffer / self._job_size, AHEAD_BYTES / size)
-        fitting = max(self._vacancies(), (concurrency + int(kept) - self._load) * self._job_size)
+        kept = min(kept, self.handler.buffer // self._job_size, AHEAD_BYTES // size)
+        fitting = max(self._vacancies(), (concurrency + kept - self._load) * self._job_size)
         if fitting:
             self.feed(deliveries[:fitting])
         if rest := deliveries[fitting:]:
@@ -134,9 +134,9 @@ class Pool(ABC):
         now = monotonic()
         self._put_off = [(due, count) for due, count in self._put_off if due > now]
         at_hand = len(self._waiting) * self._job_size
-        for step, longer in pairwise((*_PUT_OFF_STEPS, None)):
+        for step, longer in zip_longest(_PUT_OFF_STEPS, _PUT_OFF_STEPS[1:], fillvalue=0.0):
             sooner = at_hand + sum([count for due, count in self._put_off if due <= now + step])
-            lacking = len(deliveries) if longer is None else max(0, math.ceil(2 * longer * rate) - sooner)
+            lacking = max(0, math.ceil(2 * longer * rate) - sooner) if longer else len(deliveries)
             some, deliveries = deliveries[:lacking], deliveries[lacking:]
             if some:
                 add(settlement, Requeue(step), some)
