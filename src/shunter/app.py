@@ -259,7 +259,7 @@ class App:
         """Whether there was such a subscription."""
         from shunter.runtime import subscriptions
 
-        found = subscriptions.dynamic_router(self.brokers, router)
+        found = subscriptions.router_or_channel(self.brokers, router)
         if removed := subscriptions.unsubscribe(self.brokers, found, name):
             self._record("unsubscribe", found.source, by, name)
         return removed
@@ -267,7 +267,9 @@ class App:
     def subscriptions(self, router: str) -> list[Rule]:
         from shunter.runtime import subscriptions
 
-        return subscriptions.subscriptions(self.brokers, subscriptions.dynamic_router(self.brokers, router))
+        return subscriptions.subscriptions(
+            self.brokers, subscriptions.router_or_channel(self.brokers, router)
+        )
 
     def run(
         self,

@@ -48,7 +48,10 @@ def subscribe(
 @click.argument("router", type=ROUTER)
 @click.argument("name")
 def unsubscribe(cli: Invocation, router: str, name: str) -> None:
-    """Remove the subscription NAME from the dynamic router ROUTER."""
+    """Remove the subscription NAME from the dynamic router ROUTER.
+
+    If no dynamic router reads the subscription's channel any more, give that channel as ROUTER.
+    """
     if not cli.app.unsubscribe(router, name):
         others = [rule.name for rule in cli.app.subscriptions(router)]
         raise ShunterError(f'Router "{router}" has no subscription "{name}".{did_you_mean(name, others)}')

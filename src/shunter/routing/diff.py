@@ -24,7 +24,7 @@ from shunter.rules.solver.witness import Witness
 
 MAX_EXAMPLES = 100
 _FEW = 12
-_BEAR_ON_SUBSCRIPTIONS = ("dynamic", "match", "timezone", "namespaces")
+_BEAR_ON_SUBSCRIPTIONS = ("source", "dynamic", "match", "timezone", "namespaces")
 
 
 class Reroute(Struct, frozen=True):

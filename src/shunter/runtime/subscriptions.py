@@ -1,34 +1,32 @@
-"""The rules that receivers add to a dynamic router while it runs, kept in the store."""
+"""The rules that receivers add to a dynamic router while it runs, kept in the store for the channel that it reads."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
 from shunter.brokers.registry import Brokers
+from shunter.brokers.sql.records import HeldRecords
+from shunter.brokers.sql.store import subscriptions as table
 from shunter.config.check import reads_depth
 from shunter.config.model import Recipients, Router, Rule
-from shunter.errors import ConfigError, UsageError, did_you_mean
+from shunter.errors import BrokerError, ConfigError, UsageError, did_you_mean
 from shunter.routing import CompiledRouter
 from shunter.rules.wording import cut
+from shunter.runtime.subscribed import Record, Subscribed, database_of, may_concern, read_stored
 
 log = logging.getLogger("shunter")
 
-
-def _kind(router: Router) -> str:
-    return f"subscription:{router.name}"
+_CHANGING = "/subscriptions"  # The lock under which any of them changes.
 
 
-def _records(brokers: Brokers, router: Router) -> dict[str, bytes]:
-    return brokers.require_store("subscriptions").records.read(_kind(router)) if router.dynamic else {}
-
-
-def _rules(records: Mapping[str, bytes]) -> list[Rule]:
-    return [msgspec.json.decode(records[name], type=Rule) for name in sorted(records)]
+def _subscribed(brokers: Brokers, router: Router) -> Subscribed:
+    return Subscribed(brokers, router, read_stored(brokers))
 
 
 def _joined(router: Router, subscribed: Sequence[Rule]) -> Router:
@@ -47,13 +45,23 @@ def dynamic_router(brokers: Brokers, name: str) -> Router:
     return routers[name]
 
 
+def router_or_channel(brokers: Brokers, name: str) -> Router:
+    """As `dynamic_router`, but a channel's name reaches subscriptions that no router serves any more."""
+    known = brokers.config.routers.get(name)
+    if brokers.store and not (known and known.dynamic):
+        reader = known or Router("", name)
+        if _subscribed(brokers, reader).own or (not known and name in brokers.config.channels):
+            return reader
+    return dynamic_router(brokers, name)
+
+
 def subscriptions(brokers: Brokers, router: Router) -> list[Rule]:
-    return _rules(_records(brokers, router))
+    return _subscribed(brokers, router).rules()
 
 
 def with_subscriptions(brokers: Brokers, router: Router) -> Router:
     """The router as it runs now."""
-    return _joined(router, subscriptions(brokers, router))
+    return _joined(router, subscriptions(brokers, router)) if router.dynamic else router
 
 
 class LiveRules:
@@ -62,7 +70,9 @@ class LiveRules:
     def __init__(self, brokers: Brokers, router: Router) -> None:
         self._brokers, self._router = brokers, router
         self._lock = threading.Lock()
-        self._seen = _records(brokers, router)
+        self._seen = read_stored(brokers) if router.dynamic else {}
+        subscribed = Subscribed(brokers, router, self._seen)
+        self._rules = subscribed.rules()
         try:
             self.compiled = self._compile()
         except ConfigError as error:
@@ -71,19 +81,36 @@ class LiveRules:
                 f'Router "{router.name}" no longer fits its subscriptions: {error} '
                 f'"shunter subscribe {router.name} --list" shows them, and "shunter unsubscribe" removes one.'
             ) from None
+        if router.dynamic:
+            subscribed.adopt()
+            _warn(subscribed)
+        elif brokers.store:
+            with suppress(BrokerError):  # This router can work without the store.
+                _warn(_subscribed(brokers, router))
 
     def refresh(self) -> CompiledRouter:
         with self._lock:
-            if (records := _records(self._brokers, self._router)) != self._seen:
-                self._seen = records
+            if self._router.dynamic and self._rules_have_changed():
                 try:
                     self.compiled = self._compile()
                 except ConfigError as error:
                     log.error('THE SUBSCRIPTIONS OF "%s" WERE NOT TAKEN UP. %s', self._router.name, error)
             return self.compiled
 
+    def _rules_have_changed(self) -> bool:
+        if (stored := read_stored(self._brokers)) == self._seen:
+            return False
+        before, self._rules = self._rules, Subscribed(self._brokers, self._router, stored).rules()
+        self._seen = stored
+        return self._rules != before
+
     def _compile(self) -> CompiledRouter:
-        return CompiledRouter(_joined(self._router, _rules(self._seen)))
+        return CompiledRouter(_joined(self._router, self._rules))
+
+
+def _warn(subscribed: Subscribed) -> None:
+    for warning in subscribed.warnings():
+        log.warning("%s", warning)
 
 
 def new_rule(to: str | Sequence[str], name: str | None, when: str | None) -> Rule:
@@ -110,23 +137,34 @@ def subscribe(brokers: Brokers, router: Router, rule: Rule, ttl: float | None) -
             )
     for name in CompiledRouter(replace(router, match="all", rules=(rule,))).watched:
         brokers.channel(name)  # A worker does not start if it cannot read a depth.
-    records, kind = brokers.require_store("subscriptions").records, _kind(router)
     # Proving takes time, so it happens outside the lock, and again if another subscriber came in between.
     while True:
-        seen = records.read(kind)
-        others = [other for other in _rules(seen) if other.name != rule.name]
+        seen = read_stored(brokers)
+        subscribed = Subscribed(brokers, router, seen)
+        others = [other for other in subscribed.rules() if other.name != rule.name]
         joined = _joined(router, [*others, rule])
         _refuse_overlap(joined)
         if source.fifo:
             _refuse_torn_groups(brokers, joined)
-        with records.locked(kind) as held:
-            if held.read(kind).items() <= seen.items():
-                held.write(kind, rule.name, msgspec.json.encode(rule), ttl)
+        place = subscribed.free_place(rule.name)
+        with database_of(brokers).write() as session:
+            session.lock([_CHANGING])
+            changed = dict(table.read(session).items() - seen.items())
+            if not any(each == place or may_concern(router, each, changed[each]) for each in changed):
+                held = HeldRecords(session)
+                for old in subscribed.places_of(rule.name):
+                    held.remove(old.kind, old.key)
+                held.write(place.kind, place.key, msgspec.json.encode(Record.of(rule, router.source)), ttl)
                 return
 
 
 def unsubscribe(brokers: Brokers, router: Router, name: str) -> bool:
-    return brokers.require_store("subscriptions").records.remove(_kind(router), name)
+    if not (places := _subscribed(brokers, router).places_of(name)):
+        return False
+    with database_of(brokers).write() as session:
+        session.lock([_CHANGING])
+        removed = [HeldRecords(session).remove(place.kind, place.key) for place in places]
+    return any(removed)
 
 
 def _refuse_overlap(router: Router) -> None:
