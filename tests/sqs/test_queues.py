@@ -1,9 +1,6 @@
 """Declaring channels, and living beside queues and programs that are not ours."""
 
 import re
-import time
-from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -75,6 +72,7 @@ def test_no_channel_can_be_another_ones_dead_letter_queue(broker, prefix):
             broker.declare([channel], update=True)
 
 
+@pytest.mark.slow
 def test_fifo_changes_only_while_the_channel_is_empty(broker):
     ordered = replace(FIFO, name="kfz")
     broker.send(KFZ, [parcel()])
@@ -83,23 +81,6 @@ def test_fifo_changes_only_while_the_channel_is_empty(broker):
     assert broker.purge(KFZ) == 1
     broker.declare([ordered], update=True)
     assert broker.describe("kfz") == ordered
-
-
-@pytest.mark.parametrize("channel", [KFZ, FIFO], ids=["standard", "fifo"])
-def test_a_purge_that_needs_purge_queue_ends_only_after_its_minute(broker, sqs_server, monkeypatch, channel):
-    before, waits = sqs_server.requests(), []
-
-    def sleep(seconds):
-        waits.append((seconds >= 60, (sqs_server.requests() - before)["PurgeQueue"]))
-
-    monkeypatch.setattr("shunter.brokers.sqs.broker.time", SimpleNamespace(**vars(time) | {"sleep": sleep}))
-    broker.send(channel, [parcel()])
-    assert (broker.purge(channel), waits) == (1, [])
-    broker.send(channel, [parcel()])
-    with closing(reader(broker, channel)) as consumer:
-        consumer.settle({Requeue(600): take(consumer)})
-    assert (broker.purge(channel), waits) == (1, [(True, 1)])
-    assert not broker.unfinished([channel])
 
 
 def test_bare_boto3_reads_our_body_and_headers(broker, boto, url_of):
@@ -182,10 +163,3 @@ def test_an_adopted_queue_that_deletes_early_is_named(open_broker, theirs, caplo
     channel = Channel("orders", queue=name, fifo=name.endswith(".fifo"), on_exhausted="dead")
     open_broker().declare([channel], update=True)
     assert f'"{name}" after 96 hours' in caplog.text
-
-
-def test_a_look_into_an_empty_dead_letter_queue_costs_one_request(broker, sqs_server):
-    broker.dead_queue(KFZ).close()
-    before = sqs_server.requests()
-    assert dead_letters(broker, KFZ) == []
-    assert (sqs_server.requests() - before).total() == 1

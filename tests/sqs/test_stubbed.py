@@ -16,6 +16,7 @@ from shunter.outcomes import ACK, Requeue
 from tests.sqs.support import FAILED, FIFO, KFZ, parcel, reader
 
 SEND, DELETE, HIDE = "send_message_batch", "delete_message_batch", "change_message_visibility_batch"
+ARN = "arn:aws:sqs:eu-central-1:1:"
 PLACES = 5  # The queues that may carry a channel's settings.
 
 
@@ -34,7 +35,7 @@ class Script:
 
     def queue(self, name, **attributes):
         self.reply("get_queue_url", {"QueueUrl": f"http://127.0.0.1:0/1/{name}"}, {"QueueName": name})
-        self.reply("get_queue_attributes", {"Attributes": {"QueueArn": name, **attributes}})
+        self.reply("get_queue_attributes", {"Attributes": {"QueueArn": ARN + name, **attributes}})
 
     def no_queue(self):
         self.stubber.add_client_error("get_queue_url", "AWS.SimpleQueueService.NonExistentQueue")
@@ -248,8 +249,9 @@ def test_a_fifo_channel_gets_two_fifo_queues_that_keep_messages_for_fourteen_day
     for name in "akte-dead.fifo", "akte.fifo":
         expected = {"QueueName": name, "Attributes": ANY, "tags": ANY}
         sqs.reply("create_queue", {"QueueUrl": f"http://127.0.0.1:0/1/{name}"}, expected)
+        sqs.reply("get_queue_attributes", {})
     sqs.broker.declare([FIFO], update=True)
-    for _, request in sqs.requests[-2:]:
+    for _, request in sqs.requests[-4::2]:
         assert request["Attributes"]["MessageRetentionPeriod"] == "1209600"
         assert request["Attributes"]["FifoQueue"] == "true"
         assert "RedrivePolicy" not in request["Attributes"]
@@ -285,13 +287,29 @@ def test_only_an_empty_long_poll_ends_the_dead_letters_and_each_names_its_source
     sqs.queue("shared")
     sqs.reply("list_queue_tags", {})
     for number, source in enumerate(["orders", "refunds"]):
-        moved = message(number, DeadLetterQueueSourceArn=f"arn:aws:sqs:eu-central-1:1:{source}")
-        sqs.reply("receive_message", {"Messages": [moved]})
+        sqs.reply("receive_message", {"Messages": [message(number, DeadLetterQueueSourceArn=ARN + source)]})
+        sqs.queue(source)
         sqs.reply("receive_message", {})
     sqs.reply("receive_message", {})
+    sqs.reply("get_queue_attributes", {"Attributes": {"ApproximateNumberOfMessagesNotVisible": "2"}})
     queue = sqs.broker.dead_queue(Channel("shared", dead_letters="shared"))
     assert [[letter.channel for letter in queue.take(10)] for _ in range(3)] == [["orders"], ["refunds"], []]
-    assert sqs.requests[-1][1]["WaitTimeSeconds"] > 0
+    assert sqs.requests[-2][1]["WaitTimeSeconds"] > 0
+
+
+def test_a_count_that_still_includes_removed_letters_is_no_sign_of_more(sqs):
+    counted = {"Attributes": {"ApproximateNumberOfMessages": "1"}}
+    sqs.queue("kfz-dead")
+    sqs.reply("list_queue_tags", {})
+    sqs.reply("receive_message", {"Messages": [message()]})
+    sqs.reply("list_dead_letter_source_queues", {"queueUrls": []})
+    sqs.reply("get_queue_attributes", counted)
+    sqs.batch(DELETE)
+    sqs.reply("receive_message", {})
+    sqs.reply("get_queue_attributes", counted)
+    queue = sqs.broker.dead_queue(KFZ)
+    queue.remove(queue.take(1))
+    assert queue.take(1) == []
 
 
 def test_a_backoff_is_awaited_while_the_counts_of_sqs_still_lag(sqs):
@@ -309,6 +327,7 @@ def test_a_queue_that_is_still_coming_into_being_is_waited_for(sqs):
         sqs.no_queue()
     for name in "kfz-dead", "kfz":
         sqs.reply("create_queue", {"QueueUrl": f"http://127.0.0.1:0/1/{name}"})
+        sqs.reply("get_queue_attributes", {})
     sqs.stubber.add_client_error(SEND, "AWS.SimpleQueueService.NonExistentQueue")
     sqs.batch(SEND)
     sqs.broker.declare([KFZ], update=True)

@@ -13,6 +13,7 @@ from shunter.brokers.sqs import codec, tags
 from shunter.config.model import Channel
 from shunter.errors import BrokerError
 from shunter.message import Failure, as_line
+from shunter.operations.doctor import doctor_of
 from shunter.outcomes import ACK, Forward, Requeue
 from tests.sqs.support import FIFO, KFZ, parcel, reader, take
 from tests.support.waiting import eventually
@@ -71,15 +72,24 @@ def test_throttled_tags_never_look_like_no_tags(broker, open_broker, sqs_server,
 
 
 @pytest.mark.slow
-def test_many_channels_are_counted_by_several_processes_within_the_accounts_limit(broker, sqs_url):
+def test_status_and_doctor_see_many_channels_within_the_accounts_limit(broker, sqs_url):
     broker.declare([Channel(f"c{number}") for number in range(38)], update=True)
 
-    def count(_):
+    def count(look):
         with App(broker=sqs_url) as app:
-            return len(app.brokers.stats())
+            return len(look(app))
+
+    def doctor(app):
+        return doctor_of(app.brokers).look(app.brokers)[0].stats
 
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(count, range(3))) == [40] * 3
+        assert list(threads.map(count, [App.status, App.status, doctor])) == [40] * 3
+
+
+def test_a_second_listing_reads_no_tags(broker, open_broker, sqs_server):
+    other, before = open_broker(), sqs_server.requests()
+    assert other.channel_names() == other.channel_names() == ["akte", "kfz"]
+    assert (sqs_server.requests() - before)["ListQueueTags"] == 2
 
 
 def test_a_notice_is_shown_until_it_is_replaced_taken_down_or_expires(broker, open_broker):

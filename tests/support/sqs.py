@@ -41,6 +41,8 @@ class SqsServer:
         # Or each broker would spend 70 ms on reading botocore's description of AWS again.
         self._environment.setattr(session, "create_loader", cache(session.create_loader))
         if not self.endpoint:
+            # Unlike SQS, the stand-in applies a policy at once, and its counts do not lag.
+            self._environment.setattr("shunter.brokers.sqs.erasing.SETTLING", 0.1)
             script = Path(__file__).with_name("sqs_server.py")
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"tests.support.{script.stem}"],

@@ -62,6 +62,13 @@ def _everywhere(cli: Invocation, channel: str | None, filters: dict[str, Any]) -
     return [_selected(letters, filters) for letters in DeadLetters.everywhere(cli.app.brokers)]
 
 
+def _tell_gaps(*selections: DeadLetters) -> int:
+    """Return the exit code. A result that lacks some letters must not pass for a whole one."""
+    notes = [text for letters in selections for text in letters.notes]
+    remark(notes)
+    return 1 if notes else 0
+
+
 def _print_lines(values: Iterable[object]) -> None:
     for value in values:
         print_json(value)
@@ -74,7 +81,7 @@ def _print_lines(values: Iterable[object]) -> None:
 @_filters
 @click.option("--limit", type=click.IntRange(0, 10**18), help=f"Default: {_SHOWN}; with --json, all.")
 @click.option("--summary", is_flag=True, help="Only the causes.")
-def list_(cli: Invocation, channel: str | None, limit: int | None, summary: bool, **filters: Any) -> None:
+def list_(cli: Invocation, channel: str | None, limit: int | None, summary: bool, **filters: Any) -> int:
     """Count dead letters by cause, and list the oldest. Without CHANNEL, those of all channels."""
     from shunter.deadletters.finding import blind_spot
     from shunter.deadletters.story import envelope
@@ -90,12 +97,13 @@ def list_(cli: Invocation, channel: str | None, limit: int | None, summary: bool
         if cli.json:
             print_json(*causes)
         else:
-            _tell_causes(causes, channel)
+            if causes or not any(letters.notes for letters in selections):
+                _tell_causes(causes, channel)
             if not (causes or any(filters.values())) and (why := blind_spot(cli.app.brokers, channel)):
                 remark([why])
             if causes and not summary and limit != 0:
                 _tell_letters(selections, limit or _SHOWN, sum(cause.count for cause in causes))
-    remark(text for letters in selections for text in letters.notes)
+    return _tell_gaps(*selections)
 
 
 def _tell_causes(causes: list[Cause], channel: str | None) -> None:
@@ -125,7 +133,7 @@ def _tell_letters(selections: list[DeadLetters], limit: int, total: int) -> None
 @click.argument("channel", type=CHANNEL)
 @_filters
 @click.option("--limit", type=click.IntRange(1, 10**18), help="Default: 1; with --id, --ref or --json, all.")
-def show(cli: Invocation, channel: str, limit: int | None, **filters: Any) -> None:
+def show(cli: Invocation, channel: str, limit: int | None, **filters: Any) -> int:
     """Tell a dead letter's whole story: its way here, each error, earlier deaths and earlier bodies."""
     from shunter.deadletters.story import story_json
 
@@ -141,9 +149,14 @@ def show(cli: Invocation, channel: str, limit: int | None, **filters: Any) -> No
         else:
             say("\n" * (shown > 0) + "\n".join(_story_lines(story)))
         shown += 1
-    remark(letters.notes)
-    if not shown:
-        raise ShunterError(f'"{channel}" has no such dead letter. "shunter trace" finds messages anywhere.')
+    code = _tell_gaps(letters)
+    if not (shown or code):
+        raise _no_such(channel)
+    return code
+
+
+def _no_such(channel: str) -> ShunterError:
+    return ShunterError(f'"{channel}" has no such dead letter. "shunter trace" finds messages anywhere.')
 
 
 def _native(properties: str) -> str:
@@ -200,8 +213,7 @@ def export(cli: Invocation, channel: str, **filters: Any) -> int:
 
     letters = _selected(cli.app.dead_letters(channel), filters)
     _print_lines(map(envelope, letters))
-    remark(letters.notes)
-    return 1 if letters.notes else 0  # An export that lacks some must not pass for a whole one.
+    return _tell_gaps(letters)
 
 
 @command(
@@ -273,8 +285,8 @@ def redrive(
         print_json(asdict(balance) | ({"letters": forecasts} if dry_run else {}))
     else:
         _tell_balance(balance)
-    if not balance.selected and (filters["id"] or filters["ref"]):
-        raise ShunterError(f'"{channel}" has no such dead letter. "shunter trace" finds messages anywhere.')
+    if not (balance.selected or balance.stopped) and (filters["id"] or filters["ref"]):
+        raise _no_such(channel)
     return 0 if balance.ok else 1
 
 
@@ -297,7 +309,7 @@ def _tell_balance(balance: Balance) -> None:
 @click.argument("channel", type=CHANNEL)
 @_filters
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-def discard(cli: Invocation, channel: str, yes: bool, **filters: Any) -> None:
+def discard(cli: Invocation, channel: str, yes: bool, **filters: Any) -> int:
     """Erase dead letters for good, with their earlier bodies and their history."""
 
     def ask(count: int) -> None:
@@ -310,6 +322,7 @@ def discard(cli: Invocation, channel: str, yes: bool, **filters: Any) -> None:
         print_json({"discarded": erased})
     else:
         say(f"Discarded {counted(erased, 'dead letter')}.")
-    remark(letters.notes)
-    if filters["ref"] and not erased:
-        raise ShunterError(f'"{channel}" has no such dead letter. "shunter trace" finds messages anywhere.')
+    code = _tell_gaps(letters)
+    if filters["ref"] and not (erased or code):
+        raise _no_such(channel)
+    return code

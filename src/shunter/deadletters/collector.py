@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+import time
+from contextlib import closing, suppress
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from shunter.brokers.port import DeadQueue
+from shunter.brokers.port import Broker, DeadQueue
 from shunter.brokers.registry import Brokers
 from shunter.brokers.sql.broker import SqlBroker
 from shunter.brokers.sql.store import mending
+from shunter.brokers.wire import LettersOutOfReach
 from shunter.config.model import Channel
 from shunter.deadletters.turns import turn
 from shunter.message import DeadLetter
@@ -17,15 +20,30 @@ from shunter.outcomes import MAX_CAUSE, MAX_DETAIL, storable
 
 _BATCH = 500
 _MAX_NAME = 1000
+_EAGER = 10.0  # For so long after a find, every call looks.
+
+# For each channel that has had nothing to collect: since when, and when it is next looked at.
+_quiet: WeakKeyDictionary[Broker, dict[str, tuple[float, float]]] = WeakKeyDictionary()
 
 
 def collect(brokers: Brokers, channel: Channel) -> int:
-    """Collect one batch, and return its size. A kill may store it twice, but never loses it."""
-    store = brokers.store
-    if store is None or not _queued(brokers, channel):
+    """Collect one batch, and return its size. A kill may store it twice, but never loses it.
+
+    SQS bills each look, so the longer a channel has had nothing, the more calls return without one.
+    No reader waits for that, since each calls `catch_up`.
+    """
+    store, broker, now = brokers.store, brokers.of(channel), time.monotonic()
+    quiet = _quiet.setdefault(broker, {})
+    since, due = quiet.get(channel.name, (now, now))
+    if store is None or now < due:
         return 0
-    with closing(brokers.of(channel).dead_queue(channel)) as queue:
-        return _collect(store, queue, channel) if _may_collect(queue, channel) else 0
+    if _queued(brokers, channel):
+        with closing(broker.dead_queue(channel)) as queue, suppress(LettersOutOfReach):
+            if _may_collect(queue, channel) and (count := _collect(store, queue, channel)):
+                quiet.pop(channel.name, None)
+                return count
+    quiet[channel.name] = since, now + min(now - since - _EAGER, broker.notice_interval)
+    return 0
 
 
 def catch_up(brokers: Brokers, channel: Channel) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from shunter.brokers.registry import Brokers
+from shunter.brokers.wire import LettersOutOfReach
 from shunter.config.model import Channel
 from shunter.deadletters.home import Hold, Home, Sent, corrected, keep_originals
 from shunter.deadletters.selection import Selection
@@ -28,16 +29,20 @@ class Queue(Home):
         )
 
     def read(self, selection: Selection, after: int = 0) -> Iterator[tuple[int, DeadLetter]]:
-        seen = 0
+        seen, missing = 0, _Missing(selection)
         with closing(self.broker.dead_queue(self.channel)) as queue:
-            while letters := queue.take(min(_STEP, LOOK - seen) or 1):
-                if seen == LOOK:
-                    self.notes.append(self.cut)
-                    return
-                for letter in letters:
-                    seen += 1
-                    if seen > after and self.selects(selection, letter):
-                        yield seen, letter
+            try:
+                while letters := queue.take(min(_STEP, LOOK - seen) or 1):
+                    if seen == LOOK:
+                        raise LettersOutOfReach(self.cut)
+                    missing.found(letters)
+                    for letter in letters:
+                        seen += 1
+                        if seen > after and self.selects(selection, letter):
+                            yield seen, letter
+            except LettersOutOfReach as error:
+                if missing:
+                    self.notes.append(str(error))
 
     def hold(self, selection: Selection) -> Hold:
         return _Stream(self, selection)
@@ -56,6 +61,21 @@ class Queue(Home):
         return selection.filter.passes(letter) and selection.matches(letter)
 
 
+class _Missing:
+    """True until every id or ref that a selection names has been found, and always if it names none."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._filter = selection.filter
+        self._by_name = selection.by_name
+        self._names = set(self._filter.refs or self._filter.ids or ())
+
+    def found(self, letters: Sequence[DeadLetter]) -> None:
+        self._names -= {str(letter.ref) if self._filter.refs else letter.id for letter in letters}
+
+    def __bool__(self) -> bool:
+        return bool(self._names) or not self._by_name
+
+
 class _Stream(Hold):
     """Works off a queue of any length, as long as no more than `LOOK` letters have to be passed over."""
 
@@ -67,11 +87,13 @@ class _Stream(Hold):
         self._expected = stats.dead if stats else 0
         self._queue = home.broker.dead_queue(home.channel)
         self._held = 0
+        self._missing = _Missing(selection)
         self._sent: set[tuple[str, int]] = set()
 
     def count(self) -> int:
         refs = [letter.ref for _, letter in self._home.read(self._selection)]
         self._selection = self._selection.narrowed(ref=refs)
+        self._missing = _Missing(self._selection)
         return len(refs)
 
     def again(self) -> Hold:
@@ -79,14 +101,20 @@ class _Stream(Hold):
 
     def take(self, limit: int) -> list[DeadLetter]:
         while self._held < LOOK:
-            if not (letters := self._queue.take(min(limit, _STEP, LOOK - self._held))):
+            try:
+                letters = self._queue.take(min(limit, _STEP, LOOK - self._held))
+            except LettersOutOfReach as error:
+                self.unfinished = str(error) if self._missing else None
                 return []
+            if not letters:
+                return []
+            self._missing.found(letters)
             self._held += len(letters)
             old = [letter for letter in letters if not self._is_new(letter)]
             if chosen := [letter for letter in old if self._home.selects(self._selection, letter)]:
                 self.selected += len(chosen)
                 return chosen
-        if self._expected > 0 and not (self._selection.by_name and self.selected):
+        if self._expected > 0 and self._missing:
             self.unfinished = self._home.cut
         return []
 

@@ -131,6 +131,7 @@ class DeadLetters:
         """What a redrive would do with each, under today's rules. Changes nothing."""
         with self._redrive(to, correct) as redrive:
             yield from redrive.preview()
+            self.notes += filter(None, [redrive.balance.stopped])
 
     def redrive(
         self,
@@ -157,6 +158,7 @@ class DeadLetters:
         if canary is not None and (type(canary) is not int or canary < 1):
             raise UsageError(f'"canary" is a whole number of messages, at least 1, not {canary!r}.')
         wait, by = seconds(canary_wait, "canary_wait"), audit.actor(by)
+        noted = len(self.notes)
         with self._redrive(to, correct) as redrive:
             if dry_run:
                 for forecast in redrive.preview():
@@ -169,8 +171,12 @@ class DeadLetters:
                     self._brokers, act, self.channel, what, by, lambda: str(redrive.balance)
                 ):
                     redrive.run(by, rate, canary, wait, progress or (lambda balance: None))
-            redrive.notes += self.notes
-            return redrive.balance
+            balance, unseen = redrive.balance, self.notes[noted:]
+            named = self._selection.filter.refs or self._selection.filter.ids
+            complete = not unseen or (named and balance.selected >= len(named))
+            stopped = balance.stopped or (None if complete else unseen[0])
+            notes = [text for text in dict.fromkeys(balance.notes + self.notes) if text != stopped]
+            return replace(balance, stopped=stopped, notes=notes)
 
     def discard(self, *, by: str | None = None, confirm: Callable[[int], object] | None = None) -> int:
         """Erase them, with their earlier bodies and their history, and return how many.

@@ -23,6 +23,7 @@ MAX_BYTES = 1024 * 1024  # Of one message, and of one batch.
 MAX_DELAY = 900
 MAX_HOLD = 12 * 3600 - 60  # From the receive, however often it is extended; less a margin for the way there.
 MAX_WAIT = 20
+WAITS = (1, 1, 2, 3)  # A poll can be empty although messages wait, so we ask again, and wait longer.
 PARALLEL = 8
 TIMEOUT = 10.0
 TRIES = 4
@@ -274,6 +275,10 @@ def _translated(action: str, request: Json, cause: Exception) -> SqsError:
         if code.startswith("AccessDenied"):
             permission = action.removesuffix("_batch").title().replace("_", "")
             problem += f" Allow sqs:{permission} in the IAM policy."
+            if action == "create_queue":
+                problem += (
+                    " If the queue exists, allow sqs:GetQueueUrl instead: without it, SQS says it does not."
+                )
         elif code.endswith("QueueDeletedRecently"):
             problem += " A deleted queue's name can be used again after 60 seconds."
         throttled = code in _THROTTLED

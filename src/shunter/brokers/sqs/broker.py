@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import math
 import os
 import re
@@ -14,9 +13,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from shunter.brokers.admission import misfits, missing_queue
 from shunter.brokers.port import SEND_TIMEOUT, Broker, Consumer, DeadQueue, Stats
-from shunter.brokers.sqs import codec, sending
+from shunter.brokers.sqs import codec, erasing, sending
 from shunter.brokers.sqs.api import (
-    BATCH_ENTRIES,
     MAX_BYTES,
     MAX_HOLD,
     NO_QUEUE,
@@ -38,8 +36,6 @@ from shunter.config.model import Channel
 from shunter.errors import ConfigError, InvalidMessage, Refused, SendError, Unsupported
 from shunter.message import Parcel
 from shunter.outcomes import Dead, died
-
-log = logging.getLogger("shunter.sqs")
 
 
 class SqsBroker(Broker):
@@ -144,31 +140,11 @@ class SqsBroker(Broker):
         return any(map(self._unfinished, channels))
 
     def purge(self, channel: Channel) -> int:
-        """PurgeQueue takes a minute, so it is kept for messages that no receive can reach."""
-        name = self._queues.name(channel)
-        if not (counts := self._queues.counts(name)):
-            return 0
-        queue, started, erased = self._queues.require(channel), time.time(), 0
-        while messages := self._api.receive(queue.address, BATCH_ENTRIES, SHORT_WAIT, 30):
-            for error in self._api.delete(queue.address, [m["ReceiptHandle"] for m in messages]).values():
-                raise error
-            erased += len(messages)
-            if erased >= counts.ready and min(map(codec.sent_at, messages)) > started:
-                break
-        notes = self._notes_of(queue)
-        notes.refresh()
-        if counts.delayed or notes.waiting():
-            self._api.call("purge_queue", QueueUrl=queue.address)
-            log.warning(
-                'SQS takes a minute to purge "%s", and may erase what is sent meanwhile.', channel.name
-            )
-            wait_until_purged()
-            erased = max(erased, counts.total)
-        notes.clear()
-        return erased
+        queue = self._queues.find(self._queues.name(channel), fresh=True)
+        return erasing.purge(self._api, self._queues, channel, self._notes_of(queue)) if queue else 0
 
     def delete(self, channel: Channel) -> None:
-        self._queues.delete(channel)
+        self._queues.delete(self._queues.made_for(channel))
         self._notes.clear()
 
     def dead_queue(self, channel: Channel) -> DeadQueue:
@@ -234,11 +210,6 @@ class SqsBroker(Broker):
             if queue.address not in self._notes:
                 self._notes[queue.address] = Notes(self._queues.tags, queue.address)
             return self._notes[queue.address]
-
-
-def wait_until_purged() -> None:
-    """For 60 seconds PurgeQueue may erase new messages too. What is sent after `purge` must be safe."""
-    time.sleep(61)
 
 
 def _parse(url: str) -> tuple[str | None, str]:

@@ -59,9 +59,8 @@ def encode(
         entry["MessageSystemAttributes"] = {"AWSTraceHeader": _string(native.sqs_trace)}
     if delay:
         entry["DelaySeconds"] = min(delay, MAX_DELAY)
-    if fifo:
-        entry |= _fifo_ids(None if isinstance(parcel, DeadLetter) else group_id(parcel.group))
-    return entry
+    # A dead letter on FIFO is a group of its own: a held one would otherwise hide the rest of its group.
+    return entry | (_fifo_ids(None) if fifo and isinstance(parcel, DeadLetter) else _ids(parcel.group, fifo))
 
 
 def admit(parcel: Parcel, fifo: bool, limit: int, now: float, delay: int) -> Json:
@@ -85,7 +84,7 @@ def verbatim(message: Json, fifo: bool) -> Json:
         for name, value in message.get("MessageAttributes", {}).items()
     }
     entry = {"MessageBody": message["Body"], "MessageAttributes": attributes}
-    return entry | _fifo_ids(group_id(message["Attributes"].get("MessageGroupId"))) if fifo else entry
+    return entry | _ids(message["Attributes"].get("MessageGroupId"), fifo)
 
 
 def group_id(group: str | None) -> str:
@@ -140,11 +139,11 @@ def _unrecorded(parcel: Parcel, fifo: bool) -> Json:
     headers = {**marker, **parcel.headers}
     if parcel.type is not None:
         headers[wire.TYPE] = parcel.type
-    if parcel.group is not None and not (fifo and group_id(parcel.group) == parcel.group):
+    if parcel.group is not None and group_id(parcel.group) != parcel.group:
         headers[wire.GROUP] = parcel.group
     attributes = _attributes(headers, _native(parcel.properties).sqs_types)
     entry = {"MessageBody": body, "MessageAttributes": attributes}
-    return entry | _fifo_ids(group_id(parcel.group)) if fifo else entry
+    return entry | _ids(parcel.group, fifo)
 
 
 def _text(body: bytes) -> tuple[str, dict[str, str]]:
@@ -189,11 +188,15 @@ def _native(properties: str | None) -> _Native:
     return _Native()
 
 
-def _fifo_ids(group: str | None) -> Json:
-    """SQS drops a de-duplication id that it has seen, so each entry has a new one.
+def _ids(group: str | None, fifo: bool) -> Json:
+    """On a standard queue the group names a tenant, and SQS keeps a busy one from delaying the others."""
+    if fifo:
+        return _fifo_ids(group_id(group))
+    return {} if group is None else {"MessageGroupId": group_id(group)}
 
-    A dead letter is a group of its own: a held one would otherwise hide the rest of its group.
-    """
+
+def _fifo_ids(group: str | None) -> Json:
+    """SQS drops a de-duplication id that it has seen, so each entry has a new one."""
     fresh = uuid.uuid4().hex
     return {"MessageDeduplicationId": fresh, "MessageGroupId": group or RESERVED_HEADER_PREFIX + fresh}
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from shunter.brokers.port import BATCH_BYTES, Consumer
-from shunter.brokers.sqs.api import Api, Json
+from shunter.brokers.sqs.api import BATCH_ENTRIES, Api, Json
 from shunter.brokers.sqs.leases import Lease, Leases
 from shunter.brokers.sqs.notes import Notes
 from shunter.brokers.sqs.poller import GLIMPSE, SHORT_WAIT, Poller
@@ -49,6 +49,7 @@ class SqsConsumer(Consumer):
         self._ready: deque[Lease] = deque()
         self._leading: set[Lease] = set()  # Handed out, with followers still here.
         self._demand = 0
+        self._per_poll = BATCH_ENTRIES
         self._wanted_at = self._handed_at = self._expected_until = 0.0
         self._slow = False  # The caller took long to come back after its last batch.
         self._keeping = False
@@ -77,7 +78,7 @@ class SqsConsumer(Consumer):
                 self.poller.stop()
                 more = bool(self._ready) or len(batch) < self._demand
             else:
-                more = not self.poller.want(limit - len(batch), limit)
+                more = not self.poller.want(limit - len(batch), min(limit, self._per_poll))
         if more:
             self._on_ready()
         return batch
@@ -147,6 +148,9 @@ class SqsConsumer(Consumer):
 
     def _fetch(self, count: int, wait: int) -> list[Json]:
         queue = self._queues.require(self.channel)
+        if queue.fifo and queue.max_receives:
+            # SQS counts a receive against each follower that comes along, and would move it out untried.
+            count = self._per_poll = 1
         seconds = self._visibility if wait == SHORT_WAIT else min(GLIMPSE, self._visibility)
         latest = time.monotonic() + wait + 5  # In case this process is stopped while the reply waits.
         messages = self._api.receive(queue.address, count, wait, seconds, tries=1)

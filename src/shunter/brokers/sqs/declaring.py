@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import time
 from functools import cache
 
 from msgspec.structs import replace
 
+from shunter.brokers.sqs import erasing
 from shunter.brokers.sqs.api import MAX_BYTES, Api, SqsError
 from shunter.brokers.sqs.queues import RETENTION, Queue, Queues
 from shunter.brokers.sqs.tags import Label
@@ -34,21 +36,27 @@ class Declaration:
             (label.channel for queue, label in labelled if queues.stands_for(queue.name, label)), None
         )
         settings = channel if stored is None or (self._update and channel.supersedes(stored)) else stored
-        if (queue := self._find(name)) is None:
+        queue = like = self._find(name)
+        if queue is None:
             if channel.queue or not queues.create:
                 raise self._absent(name)
             if self._update and settings.fifo != channel.fifo:
                 return  # Somebody else's newer settings stand.
-            labelled = self._clear_other_kind(labelled)
+            for other, old in labelled:
+                if old.role == "channel":
+                    like, gone = other, self._remove(replace(old.channel, queue=None, fifo=other.fifo))
+                    labelled = [each for each in labelled if each[0].name not in gone]
         elif not channel.queue and (label := self._label(queue)) and label.role != "channel":
             kept = "dead letters" if label.role == "dead" else "settings"
             raise ConfigError(
                 f'"{channel.name}" would share a queue with the {kept} of "{label.channel.name}". '
                 "Give it another name."
             )
-        dead = self._dead_queue(queue, settings)
+        dead = self._dead_queue(queue, like, settings)
         if queue is None:  # This comes late, so that no sender finds a channel without its dead letters.
-            queues.make(name, Label("channel", settings))
+            queues.make(name, Label("channel", settings), like)
+        elif self._update:
+            self._check_redrive_policy(queue)
         if queues.create:
             for keeper, label in labelled:
                 if self._update and label.channel != settings:
@@ -64,17 +72,19 @@ class Declaration:
             (queue, label) for queue, label in labels if label and label.channel.name == self._channel.name
         ]
 
-    def _dead_queue(self, queue: Queue | None, settings: Channel) -> Queue:
+    def _dead_queue(self, queue: Queue | None, like: Queue | None, settings: Channel) -> Queue:
         channel, name = self._channel, self._queues.dead_name(self._channel)
         if (dead := self._find(name)) is None:
             if not self._queues.create or name.startswith("arn:"):
                 raise self._absent(name)
-            dead = self._queues.make(name, Label("dead", settings))
+            dead = self._queues.make(name, Label("dead", settings), like)
         elif (label := self._label(dead)) and label.role == "channel":
             raise ConfigError(
                 f'The dead letters of "{channel.name}" would go into the channel "{label.channel.name}". '
                 'Name another queue in "dead_letters".'
             )
+        elif self._update and like and like.encryption and not dead.encryption:
+            self._encrypt(dead, like, ours=label is not None)
         if dead.max_bytes < (needed := queue.max_bytes if queue else MAX_BYTES):
             raise Unsupported(
                 f'The queue "{dead.name}" takes smaller messages than "{channel.name}", so it could not '
@@ -90,6 +100,31 @@ class Declaration:
                 )
         return dead
 
+    def _encrypt(self, dead: Queue, like: Queue, *, ours: bool) -> None:
+        """A queue may have been given its key after we made the queue for its dead letters."""
+        cure = f'Give it the KmsMasterKeyId of "{like.name}".'
+        if ours and self._queues.create:
+            try:
+                attributes = self._queues.encryption_like(like)
+                self._api.call("set_queue_attributes", QueueUrl=dead.address, Attributes=attributes)
+                return
+            except (SqsError, Unsupported) as error:
+                cure = str(error)
+        log.warning(
+            'The dead letters in "%s" are not under the KMS key of their channel. %s', dead.name, cure
+        )
+
+    def _check_redrive_policy(self, queue: Queue) -> None:
+        """On a standard queue each retry is a new copy, whose receives SQS counts afresh."""
+        attempts, receives = self._channel.max_attempts, queue.max_receives
+        if queue.fifo and receives and (attempts is None or receives < attempts):
+            log.warning(
+                'SQS moves a message out of "%s" after %d receives, before its attempts are spent. '
+                "Raise the maxReceiveCount of its redrive policy.",
+                queue.name,
+                receives,
+            )
+
     def _make_side_queue(self, dead: Queue, settings: Channel) -> None:
         """A channel with no dead-letter queue under its own name gets an empty queue, just for the tags."""
         *others, name = self._queues.places(self._channel)
@@ -102,21 +137,25 @@ class Declaration:
                 raise
             log.warning('Other processes cannot learn all about "%s". %s', settings.name, error)
 
-    def _clear_other_kind(self, labelled: list[tuple[Queue, Label]]) -> list[tuple[Queue, Label]]:
-        """A queue cannot become FIFO or cease to be, so a change of `fifo` replaces it. Return the rest."""
-        name = self._channel.name
-        for queue, label in labelled:
-            if label.role == "channel":
-                old = replace(label.channel, queue=None, fifo=queue.fifo)
-                if self._holds_any(queue.name) or self._holds_any(self._queues.dead_name(old)):
-                    raise ConfigError(
-                        f'"fifo" cannot change while "{name}" holds messages or dead letters. Empty it first.'
-                    )
-                if not self._update:
-                    raise ConfigError(f'"{name}" is declared with another "fifo". Run "shunter apply".')
-                self._queues.delete(old)
-                return [each for each in labelled if self._queues.find(each[0].name)]
-        return labelled
+    def _remove(self, old: Channel) -> set[str]:
+        """A queue cannot become FIFO or cease to be, so it is deleted. Return the names that are gone."""
+        self._require_empty(old)
+        if not self._update:
+            raise ConfigError(f'"{old.name}" is declared with another "fifo". Run "shunter apply".')
+        doomed = self._queues.made_for(old)
+        with erasing.closed_to_senders(self._api, doomed) as deadline:
+            self._require_empty(old)
+            if time.monotonic() > deadline:
+                raise SqsError(f'Replacing "{old.name}" took too long to be safe. Run "shunter apply" again.')
+            self._queues.delete(doomed)
+        return {queue.name for queue in doomed}
+
+    def _require_empty(self, old: Channel) -> None:
+        if self._holds_any(self._queues.name(old)) or self._holds_any(self._queues.dead_name(old)):
+            raise ConfigError(
+                f'"fifo" cannot change while "{old.name}" holds messages or dead letters. '
+                "Stop its senders, and empty it first."
+            )
 
     def _holds_any(self, name: str) -> bool:
         """The counts lag, so a zero is confirmed by a look."""

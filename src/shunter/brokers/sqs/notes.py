@@ -109,11 +109,6 @@ class Notes:
                     self._unsaved[id] = None
             self._save()
 
-    def clear(self) -> None:
-        self.refresh()
-        self.forget([*self._notes, *self._tagged])
-        self._own_backoff = 0.0
-
     def waiting(self) -> list[Note]:
         """The notes of the messages that are hidden until a retry."""
         with self._lock:

@@ -22,6 +22,8 @@ NAME = re.compile(
 )
 MAX_PREFIX = 40
 RETENTION = 14 * 86400
+_KEY = "KmsMasterKeyId"
+_KMS = (_KEY, "KmsDataKeyReusePeriodSeconds")
 _LISTING_KEPT = 600.0  # How long we remember which channel a listed queue stands for.
 
 
@@ -29,9 +31,12 @@ class Queue(Struct, frozen=True):
     name: str
     address: Address
     fifo: bool
+    arn: str = ""
     max_bytes: int = MAX_BYTES
     retention: int = RETENTION
     redrives_to: str | None = None  # The ARN in its own redrive policy.
+    max_receives: int | None = None  # After so many, that policy moves a message.
+    encryption: tuple[tuple[str, str], ...] = ()  # Its KMS attributes, if it has a key.
 
 
 class Counts(Struct, frozen=True):
@@ -67,12 +72,12 @@ class Queues:
             return queue.redrives_to
         return self._own_name(channel.name, "-dead", channel.fifo)
 
-    def channel_name(self, name: str) -> str:
-        """A name under which `describe` finds this queue: its ARN, if it lies outside our prefix."""
-        if name.startswith(self._prefix):
+    def channel_name(self, arn: str) -> str:
+        """Return a name under which `describe` finds this queue: its ARN, if no other leads to it."""
+        name = arn.rpartition(":")[2]
+        if name.startswith(self._prefix) and (self._is_local(arn) or not (self.find(name) or self.find(arn))):
             return name.removeprefix(self._prefix)
-        queue = self.find(name)
-        return self._attributes(queue.address).get("QueueArn", name) if queue else name
+        return arn
 
     def find(self, name: str, *, fresh: bool = False, **limits: float) -> Queue | None:
         if not fresh and (queue := self._known.get(name)):
@@ -89,11 +94,9 @@ class Queues:
         address = Address(found["QueueUrl"], region)
         if not (attributes := self._attributes(address, **limits)):
             return None
-        policy = json.loads(attributes.get("RedrivePolicy") or "{}")
-        max_bytes = min(int(attributes.get("MaximumMessageSize", MAX_BYTES)), MAX_BYTES)
-        retention = int(attributes.get("MessageRetentionPeriod", RETENTION))
-        fifo, target = name.endswith(".fifo"), policy.get("deadLetterTargetArn")
-        queue = Queue(parts["name"], address, fifo, max_bytes, retention, target)
+        queue = _queue(parts["name"], address, attributes)
+        if parts["owner"] and queue.arn != name:  # An endpoint of its own may know only one region.
+            return None
         self._known[name] = queue
         return queue
 
@@ -115,11 +118,29 @@ class Queues:
             return queue
         if not self.create:
             raise SqsError(f'The dead-letter queue "{name}" does not exist. Create it.', NO_QUEUE)
-        return self.make(name, Label("dead", channel))
+        return self.make(name, Label("dead", channel), self.find(self.name(channel)))
+
+    def encryption_like(self, queue: Queue | None) -> dict[str, str]:
+        """Return the attributes that put one of our queues under this one's key."""
+        if queue is None or not queue.encryption:
+            return {}
+        attributes = dict(queue.encryption)
+        key = attributes[_KEY]
+        # A key serves one region, and an id or an alias means something else in another account.
+        in_reach = not queue.address.region if key.startswith("arn:") else self._is_local(queue.arn)
+        if not (in_reach or key == "alias/aws/sqs"):
+            raise Unsupported(
+                f'The KMS key of "{queue.arn}" cannot be used from this region and account, so its dead letters '
+                'would lose their encryption. Create an encrypted queue for them, and name it in "dead_letters".'
+            )
+        return attributes
 
     def counts(self, name: str) -> Counts | None:
         queue = self.find(name)
-        if not (attributes := queue and self._attributes(queue.address)):
+        return self.counts_of(queue) if queue else None
+
+    def counts_of(self, queue: Queue) -> Counts | None:
+        if not (attributes := self._attributes(queue.address)):
             return None
         kinds = ("", "NotVisible", "Delayed")
         return Counts(*(int(attributes.get(f"ApproximateNumberOfMessages{kind}", 0)) for kind in kinds))
@@ -197,28 +218,40 @@ class Queues:
         rest = [each for each in addresses if each.name not in done]
         return sorted(names.union(filter(None, self._api.each(self._listed_as, rest))))
 
-    def delete(self, channel: Channel) -> None:
-        """Dead letters stay if their queue is somebody else's."""
+    def made_for(self, channel: Channel) -> list[Queue]:
+        """Return the queues that go with the channel. Those that are somebody else's stay."""
         if channel.queue:
             raise Unsupported(f'Shunter did not create the queue "{channel.queue}", and will not delete it.')
         own = self.name(channel)
-        for name in dict.fromkeys([own, self.dead_name(channel), self.places(channel)[-1]]):
-            if (queue := self.find(name, fresh=True)) and (name == own or self.owner(queue) == channel.name):
-                self._ask("delete_queue", QueueUrl=queue.address)
-                self._known.pop(name, None)
+        names = dict.fromkeys([own, self.dead_name(channel), self.places(channel)[-1]])
+        found = filter(None, (self.find(name, fresh=True) for name in names))
+        return [queue for queue in found if queue.name == own or self.owner(queue) == channel.name]
 
-    def make(self, name: str, label: Label) -> Queue:
+    def delete(self, queues: list[Queue]) -> None:
+        for queue in queues:
+            self._ask("delete_queue", QueueUrl=queue.address)
+            self._known = {name: known for name, known in self._known.copy().items() if known != queue}
+
+    def make(self, name: str, label: Label, like: Queue | None = None) -> Queue:
+        """Create a queue, under the KMS key of the queue `like`."""
         attributes = {"MessageRetentionPeriod": str(RETENTION), "MaximumMessageSize": str(MAX_BYTES)}
-        if fifo := name.endswith(".fifo"):
+        attributes |= self.encryption_like(like)
+        if name.endswith(".fifo"):
             attributes |= {
                 "FifoQueue": "true",
                 "DeduplicationScope": "messageGroup",
                 "FifoThroughputLimit": "perMessageGroupId",
             }
         reply = self._api.call("create_queue", QueueName=name, Attributes=attributes, tags=label.tags())
-        queue = self._known[name] = Queue(name, Address(reply["QueueUrl"]), fifo)
-        self._owners[queue.address], self._listed[name] = label.channel.name, self.stands_for(name, label)
+        address = Address(reply["QueueUrl"])
+        self._owners[address], self._listed[name] = label.channel.name, self.stands_for(name, label)
+        queue = self._known[name] = _queue(name, address, attributes | self._attributes(address))
         return queue
+
+    def _is_local(self, arn: str) -> bool:
+        """Return whether the queue is in the broker's own region and account."""
+        namesake = self.find(arn.rpartition(":")[2])
+        return namesake is not None and namesake.arn == arn
 
     def _existing(self, names: list[str], **limits: float) -> Iterator[Queue]:
         return filter(None, (self.find(name, fresh=False, **limits) for name in names))
@@ -249,3 +282,18 @@ class Queues:
             if error.code == NO_QUEUE:
                 return {}
             raise
+
+
+def _queue(name: str, address: Address, attributes: dict[str, str]) -> Queue:
+    policy = json.loads(attributes.get("RedrivePolicy") or "{}")
+    return Queue(
+        name,
+        address,
+        name.endswith(".fifo"),
+        attributes.get("QueueArn", ""),
+        min(int(attributes.get("MaximumMessageSize", MAX_BYTES)), MAX_BYTES),
+        int(attributes.get("MessageRetentionPeriod", RETENTION)),
+        policy.get("deadLetterTargetArn"),
+        int(policy.get("maxReceiveCount", 10)) if policy else None,
+        tuple((key, attributes[key]) for key in _KMS if key in attributes and attributes.get(_KEY)),
+    )
