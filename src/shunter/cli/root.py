@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import re
 import signal
 import sys
 from importlib import import_module
@@ -17,6 +16,7 @@ from shunter.cli import COMMANDS, overview
 from shunter.cli.common import shared_options
 from shunter.cli.output import note
 from shunter.errors import ShunterError, UsageError, did_you_mean
+from shunter.passwords import without_passwords
 
 
 class _Terminated(KeyboardInterrupt):
@@ -30,7 +30,7 @@ class _Root(click.Group):
             return command
         if not ctx.resilient_parsing:
             ctx.fail(
-                f"There is no command {_without_password(cmd_name)!r}.{did_you_mean(cmd_name, COMMANDS)}"
+                f"There is no command {without_passwords(cmd_name)!r}.{did_you_mean(cmd_name, COMMANDS)}"
             )
         return None
 
@@ -58,23 +58,18 @@ class _Root(click.Group):
         except click.exceptions.NoArgsIsHelpError:
             raise
         except click.UsageError as error:
-            raise click.UsageError(_without_password(error.format_message()), error.ctx) from None
+            raise click.UsageError(without_passwords(error.format_message()), error.ctx) from None
         except ShunterError as error:
-            note(_without_password(str(error)))
+            note(without_passwords(str(error)))
             ctx.exit(2 if isinstance(error, UsageError) else 1)
         except OSError as error:
-            note(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+            problem = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+            note(without_passwords(f"{problem}."))
             try:
                 sys.stdout.flush()
             except OSError:
                 _discard_output()
             ctx.exit(1)
-
-
-def _without_password(text: str) -> str:
-    """An error may quote an argument, and that may be a URL typed in the wrong place."""
-    text = re.sub(r"(://[^\s/:@]*:)\S*@", r"\1***@", text)
-    return re.sub(r"(?i)(password=)\S+", r"\1***", text)
 
 
 def _discard_output() -> None:
@@ -86,7 +81,7 @@ def _print_traceback(_: object, error: BaseException, __: object) -> None:
     """An error from the user's own code may quote a message."""
     from traceback import format_exception
 
-    note("".join(format_exception(error)).rstrip())
+    note(without_passwords("".join(format_exception(error)).rstrip()))
 
 
 def _terminate(*_: object) -> None:

@@ -9,15 +9,16 @@ from typing import Any
 from msgspec import Struct
 
 from shunter.errors import ConfigError
+from shunter.passwords import without_passwords
 from shunter.text import escaped
 
 MAX_DEPTH = 50
-_SECRET = re.compile(r"(?<=:)/+\S*@|(?i:password=)\S*|(?<=https:)//\S+|[^\s\"':]*:[^\s\"']*@")
+_WEBHOOK = re.compile(r"(?<=https:)//\S+")
 
 
 def without_secrets(text: str) -> str:
-    """The text less whatever looks like a URL's credentials, or like a webhook's address."""
-    return _SECRET.sub("***", text)
+    """The text less its passwords. In a rules file an https address is a webhook's, and so a secret too."""
+    return _WEBHOOK.sub("***", without_passwords(text))
 
 
 class Node(Struct, gc=False):
@@ -52,7 +53,7 @@ class Node(Struct, gc=False):
 
 def quoted(value: object) -> str:
     """A user's value, fit to stand in an error."""
-    text = escaped(without_secrets(str(value)[:1000]))
+    text = escaped(without_secrets(str(value))[:1000])
     return f'"{text[:80]}..."' if len(text) > 80 else f'"{text}"'
 
 

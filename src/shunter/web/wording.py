@@ -10,6 +10,7 @@ import msgspec
 
 from shunter.durations import spoken
 from shunter.errors import Reason
+from shunter.passwords import without_passwords
 
 # For each reason, its name and meaning for somebody who has never read the manual.
 REASONS: dict[Reason, tuple[str, str]] = {
@@ -28,7 +29,6 @@ REASONS: dict[Reason, tuple[str, str]] = {
 
 # Control characters but for tab and line ends, and the marks that reverse the direction of text.
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)|(\bpassword=)[^\s&'\"]+")
 _FOLDER = re.compile(r"^(/|[A-Z]:\\)[^:\"]*[/\\](?=[^/\\:]+:\d+)")
 _INDENTING_BUDGET = 50_000_000
 
@@ -39,7 +39,7 @@ def visible(text: str) -> str:
 
 def masked(text: str) -> str:
     """An error's text, without the passwords of any connection strings that it repeats."""
-    return visible(_PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text))
+    return visible(without_passwords(text))
 
 
 def finding(text: str) -> str:
