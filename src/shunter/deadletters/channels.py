@@ -8,13 +8,14 @@ from contextlib import closing, suppress
 from msgspec import Struct
 
 from shunter.brokers.admission import channel_full, misfits
-from shunter.brokers.port import Consumer, Stats
+from shunter.brokers.port import Consumer
 from shunter.brokers.registry import Brokers
 from shunter.brokers.sql.store import revisions
 from shunter.config.model import Channel
 from shunter.deadletters import audit
 from shunter.deadletters.finding import sql_brokers
 from shunter.deadletters.in_table import Table
+from shunter.deadletters.room import Room, length_of, stats_of
 from shunter.deadletters.selection import Selection
 from shunter.errors import BrokerError, SendError, UsageError
 from shunter.message import Delivery, Hop, as_line
@@ -47,7 +48,7 @@ def move(
         brokers.channel(name)
         brokers.forget(name)
     mover = _Mover(brokers, brokers.sendable(source), brokers.sendable(to))
-    if brokers.sendable(to).fifo and not mover.source.fifo and _stats(brokers, mover.source).leased:
+    if brokers.sendable(to).fifo and not mover.source.fifo and stats_of(brokers, mover.source).leased:
         raise UsageError(
             f'Some messages of "{source}" are leased, and the others would overtake them in "{to}". '
             "Stop its workers. If a move was killed, wait for the lease to end."
@@ -68,7 +69,7 @@ class _Mover:
 
     def run(self, progress: Callable[[int], object]) -> SendError | None:
         # Ending at today's count keeps senders, or a router that leads back, from making this endless.
-        ready, began, bell = _stats(self._brokers, self.source).ready, self._brokers.clock(), Bell()
+        ready, began, bell = stats_of(self._brokers, self.source).ready, self._brokers.clock(), Bell()
         batch = _BATCH if self._atomic else _BATCH_ACROSS
         with closing(self._brokers.of(self.source).consume(self.source, bell.ring)) as consumer:
             while True:
@@ -94,10 +95,8 @@ class _Mover:
     def _pass_on(self, consumer: Consumer, deliveries: Sequence[Delivery]) -> SendError | None:
         to, broker = self._to, self._brokers.of(self._to)
         errors: dict[int, SendError] = {**misfits(to, deliveries)}
-        if to.max_length is not None:
-            room = max(0, to.max_length - waiting_in(self._brokers, to.name))
-            if room < len(deliveries):
-                errors.setdefault(room, channel_full(to))
+        if (room := Room(self._brokers).take(to, len(deliveries))) < len(deliveries):
+            errors.setdefault(room, channel_full(to))
         going = deliveries[: min(errors, default=None)]
         if going and not self._atomic:
             try:
@@ -145,9 +144,4 @@ def delete(brokers: Brokers, name: str, by: str | None = None) -> None:
 
 
 def waiting_in(brokers: Brokers, name: str) -> int:
-    stats = _stats(brokers, brokers.channel(name))
-    return stats.ready + stats.leased + stats.delayed
-
-
-def _stats(brokers: Brokers, channel: Channel) -> Stats:
-    return brokers.of(channel).stats([channel]).get(channel.name, Stats())
+    return length_of(brokers, brokers.channel(name))

@@ -11,6 +11,7 @@ from shunter.brokers.admission import misfits
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
 from shunter.deadletters.finding import locate
+from shunter.deadletters.room import Room
 from shunter.message import DeadLetter, Parcel
 from shunter.outcomes import Dead, Forward, owed
 from shunter.routing import CompiledRouter
@@ -28,8 +29,9 @@ class Forecast(Struct, frozen=True):
 class Routes:
     """The routers as they run now, with their subscriptions."""
 
-    def __init__(self, brokers: Brokers) -> None:
+    def __init__(self, brokers: Brokers, room: Room | None = None) -> None:
         self._brokers = brokers
+        self._room = room or Room(brokers)
         self._declared = {router.source: router for router in brokers.config.routers.values()}
         self._compiled: dict[str, CompiledRouter] = {}
         self._channels: dict[str, Channel | None] = {}
@@ -77,7 +79,10 @@ class Routes:
                         f"dead in {name} as {outcome.reason}" if isinstance(outcome, Dead) else "dropped",
                     )
         else:
-            end(undecided, name)
+            # The first channel's room has been taken already, and a router empties its own.
+            fitting = self._room.take(channel, len(undecided)) if path else len(undecided)
+            end(undecided[:fitting], name)
+            end(undecided[fitting:], f"dead in {name} as overflow")
         for destinations, some in onward.items():
             for to in destinations:
                 self._follow(to, some, (*path, name), fates)

@@ -19,6 +19,7 @@ from shunter.deadletters.canary import Canaries
 from shunter.deadletters.finding import locate
 from shunter.deadletters.forecast import Forecast, Routes
 from shunter.deadletters.home import Hold, Home
+from shunter.deadletters.room import Room
 from shunter.deadletters.story import failures_after_death
 from shunter.errors import BrokerError, Refused
 from shunter.message import DeadLetter, Parcel
@@ -84,20 +85,13 @@ class Redrive:
 
     def preview(self) -> Iterator[Forecast]:
         self._dry = True
-        routes = Routes(self._brokers)
-        room: dict[str, int] = {}
+        room = Room(self._brokers)
+        routes = Routes(self._brokers, room)
         for home, hold in self._holds:
             while letters := hold.take(_BATCH):
                 refused: list[tuple[DeadLetter, str]] = []
                 forecasts = {}
-                for to, fit, parcels in self._prepare(home, letters, refused):
-                    if to.max_length is not None:
-                        free = room.get(to.name, max(0, to.max_length - self._brokers.of(to).depth(to)))
-                        room[to.name], heads = max(0, free - len(fit)), home.heads(to, fit[free:])
-                        out = {each.ref: each for each in fit[free:] if each.ref not in heads}
-                        refused += [self._refuse(each, to, str(channel_full(to))) for each in out.values()]
-                        parcels = [it for each, it in zip(fit, parcels, strict=True) if each.ref not in out]
-                        fit = [each for each in fit if each.ref not in out]
+                for to, fit, parcels in self._prepare(home, letters, room, refused):
                     for letter, fates in zip(fit, routes.fates(to.name, parcels), strict=True):
                         self._forecast.update(fates)
                         forecasts[letter.ref] = Forecast(letter, to.name, fates)
@@ -130,7 +124,7 @@ class Redrive:
                         # Time lost to a slow batch is not made up for, which would exceed the rate.
                         time.sleep(max(0.0, due - time.monotonic()))
                         due = max(due, time.monotonic() - 0.01) + len(letters) / rate
-                    for batch in self._prepare(home, letters, []):
+                    for batch in self._prepare(home, letters, Room(self._brokers), []):
                         for letter in self._send(hold, batch, by):
                             if canary:
                                 canaries.add(letter, batch.to.name)
@@ -143,7 +137,7 @@ class Redrive:
                 self.notes.append("The outcome of the last batch is unknown. Look before you run it again.")
 
     def _prepare(
-        self, home: Home, letters: list[DeadLetter], refused: list[tuple[DeadLetter, str]]
+        self, home: Home, letters: list[DeadLetter], room: Room, refused: list[tuple[DeadLetter, str]]
     ) -> Iterator[Batch]:
         """Sort out those that can go. Only a foreign queue holds letters of several channels."""
         now = self._brokers.clock()
@@ -166,9 +160,26 @@ class Redrive:
                         batch.letters.append(letter)
                         batch.parcels.append(parcels[index])
                 run, parcels = batch.letters, batch.parcels
-            if run:
+            batch = self._what_fits(home, Batch(to, run, parcels), room, refused)
+            if batch.letters:
                 self._warn(home, source, to)
-                yield Batch(to, run, parcels)
+                yield batch
+
+    def _what_fits(
+        self, home: Home, batch: Batch, room: Room, refused: list[tuple[DeadLetter, str]]
+    ) -> Batch:
+        to, letters, parcels = batch
+        if (free := room.take(to, len(letters))) == len(letters):
+            return batch
+        heads = home.heads(to, letters[free:])
+        fitting = Batch(to, letters[:free], parcels[:free])
+        for letter, parcel in zip(letters[free:], parcels[free:], strict=True):
+            if letter.ref in heads:
+                fitting.letters.append(letter)
+                fitting.parcels.append(parcel)
+            else:
+                refused.append(self._refuse(letter, to, str(channel_full(to))))
+        return fitting
 
     def _apply_correction(self, letters: list[DeadLetter], parcels: list[Parcel]) -> dict[int, str]:
         assert self._correct is not None
