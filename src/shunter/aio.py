@@ -62,11 +62,10 @@ class AsyncApp:
         connection: object = None,
     ) -> str:
         """As `App.send`. Sends that wait at the same time go to the broker together."""
-        parcels = new_parcels((body,), self._app.brokers.clock(), type, headers, group, ttl, id)
+        parcels = new_parcels((body,), self._app.brokers.clock(), type, headers, group, ttl, id, delay)
         if connection is not None:
-            await call_with(
-                connection, partial(Sender(self._app.brokers).send_many, channel, [parcels], delay)
-            )
+            sender = Sender(self._app.brokers)
+            await call_with(connection, lambda usable: sender.send_within(usable, channel, parcels, delay))
             return parcels[0].id
         loop = asyncio.get_running_loop()
         lane = loop, channel, seconds(delay, "delay") if delay else 0.0
@@ -108,12 +107,12 @@ class AsyncApp:
     @asynccontextmanager
     async def start(
         self, *, only: Collection[str] = (), watch: bool = False, grace: Duration = 25
-    ) -> AsyncIterator[Worker]:
+    ) -> AsyncIterator[AsyncWorker]:
         """Run for the length of an `async with` block, such as a lifespan. Async handlers use this loop."""
         assembly = self._app.assemble(only=only, watch=watch, grace=grace, loop=asyncio.get_running_loop())
         starting = asyncio.ensure_future(asyncio.to_thread(assembly.start))
         try:
-            yield await asyncio.shield(starting)
+            yield AsyncWorker(await asyncio.shield(starting))
         finally:
             assembly.worker.stop()
             await asyncio.wait([starting])
@@ -122,8 +121,9 @@ class AsyncApp:
     async def run(self, *, until_idle: bool = False, **options: Any) -> Counter[str]:
         """Run until cancelled, which lets running handlers finish. Installs no signal handlers."""
         async with self.start(**options) as worker:
-            await in_thread(partial(worker.wait, until_idle=until_idle))
-        return worker.counts()
+            await worker.wait(until_idle=until_idle)
+        counts: Counter[str] = worker.counts()
+        return counts
 
     async def _flush(self, lane: _Lane) -> None:
         _, channel, delay = lane
@@ -153,6 +153,20 @@ class AsyncApp:
                 confirmed.cancel()
 
 
+class AsyncWorker:
+    """A running worker. Its two methods that block are awaited here, and the others are plain calls."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.close = _twin(worker.close)
+
+    async def wait(self, *, until_idle: bool = False) -> None:
+        await in_thread(partial(self._worker.wait, until_idle=until_idle))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._worker, name)
+
+
 class AsyncView:
     """Something iterable whose methods block, for use with `await` and `async for`."""
 
@@ -167,7 +181,8 @@ class AsyncView:
 
         async def call(*arguments: Any, **options: Any) -> Any:
             result = await asyncio.to_thread(found, *arguments, **options)
-            return AsyncView(result) if isinstance(result, Iterator) else result
+            blocks = isinstance(result, (Iterator, type(self._blocking)))
+            return AsyncView(result) if blocks else result
 
         return call if callable(found) else found
 

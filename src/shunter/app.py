@@ -21,7 +21,7 @@ from shunter.config.load import from_keys, load
 from shunter.config.model import Channel, Config, Router, Rule
 from shunter.durations import seconds
 from shunter.errors import ConfigError, UsageError
-from shunter.parcels import Duration, new_parcels, parcel_batches
+from shunter.parcels import Duration, for_one_commit, new_parcels, parcel_stream
 from shunter.sender import Sender
 
 if TYPE_CHECKING:
@@ -149,9 +149,9 @@ class App:
         connection: object = None,
     ) -> str:
         """Return the message's id once it is durable or, with `connection`, part of that transaction."""
-        parcels = new_parcels((body,), self.brokers.clock(), type, headers, group, ttl, id)
+        parcels = new_parcels((body,), self.brokers.clock(), type, headers, group, ttl, id, delay)
         if connection is not None:
-            Sender(self.brokers).send_many(channel, [parcels], delay, connection)
+            Sender(self.brokers).send_within(connection, channel, parcels, delay)
         elif errors := Sender(self.brokers).deliver(channel, parcels, delay):
             raise errors[0]
         return parcels[0].id
@@ -169,10 +169,11 @@ class App:
         connection: object = None,
     ) -> list[str]:
         """Return the ids. Atomic only with `connection`; otherwise a `SendError` lists what was `confirmed`."""
-        batches = parcel_batches(
-            bodies, self.brokers.clock(), type=type, headers=headers, group=group, ttl=ttl
-        )
-        return Sender(self.brokers).send_many(channel, batches, delay, connection)
+        clock, sender = self.brokers.clock, Sender(self.brokers)
+        stream = parcel_stream(bodies, clock, type=type, headers=headers, group=group, ttl=ttl, delay=delay)
+        if connection is None:
+            return sender.send_many(channel, stream, delay)
+        return sender.send_within(connection, channel, for_one_commit(stream, clock), delay)
 
     @contextmanager
     def receive(self, channel: str, *, max: int = 1, wait: Duration = 0) -> Iterator[Received]:

@@ -46,12 +46,13 @@ class Hop(Struct, frozen=True, array_like=True):
     version: str
 
 
-class Failure(Struct, frozen=True):
+class Failure(Struct, frozen=True, omit_defaults=True):
     """One failed attempt, or one earlier death."""
 
     at: float
     attempt: int
     error: str
+    started_in: str | None = None  # The channel in which a handler has started on a message with a ttl.
 
 
 class Message(Struct, frozen=True, gc=False):
@@ -104,6 +105,17 @@ class Delivery(Parcel, frozen=True, gc=False):
     token: Any = None  # The adapter's proof of the lease.
     lost: int = 0  # Leases that ended without a settle since a handler last came back from it.
     expires_at: float | None = None  # The earlier of `deadline` and the channel's `ttl`, on our own clock.
+
+    @property
+    def started(self) -> bool:
+        """Whether a handler has started on it in this channel. After a lost lease, one may have."""
+        if self.attempt > 1 or self.lost:
+            return True
+        return bool(self.failures) and any(last.started_in == self.channel for last in self.errors[-1:])
+
+    def has_expired(self, now: float) -> bool:
+        """A ttl limits only the wait for the first handler."""
+        return self.expires_at is not None and self.expires_at <= now and not self.started
 
 
 class DeadLetter(Parcel, frozen=True, gc=False):

@@ -47,6 +47,11 @@ class Requeue(Struct, frozen=True, cache_hash=True):
     remaining: tuple[str, ...] | None = None
     note: str | None = None  # Joins the message's failures like `error`, but spends no attempt.
 
+    @property
+    def follows_a_start(self) -> bool:
+        """Only a handler that has started spends an attempt or changes the count of lost leases."""
+        return self.error is not None or self.lost is not None
+
 
 class Dead(Struct, frozen=True, cache_hash=True):
     """Make a dead letter. `cause` is one short line that like failures share, for grouping them."""
@@ -84,22 +89,28 @@ def storable(text: str, limit: int) -> str:
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def with_failure(message: Parcel, error: str | None, now: float) -> str:
+def with_failure(message: Parcel, error: str | None, now: float, started_in: str | None = None) -> str:
     """The message's `failures` with one more. The first and the latest are kept."""
     if error is None:
         return message.failures
     lines = [line + "\n" for line in message.failures.split("\n") if line]
-    lines.append(as_line(Failure(now, message.attempt, storable(error, MAX_ERROR))))
+    lines.append(as_line(Failure(now, message.attempt, storable(error, MAX_ERROR), started_in)))
     del lines[1 : -(MAX_FAILURES - 1)]
     return "".join(lines)
 
 
 def requeued(delivery: Delivery, outcome: Requeue, now: float) -> Delivery:
     """The delivery as its next receiver must see it."""
+    text, started_in = outcome.error or outcome.note, None
+    # Where no attempt is spent, only the last failure can tell the next receiver that the ttl has ended.
+    if delivery.expires_at is not None and outcome.error is None and delivery.attempt == 1:
+        if outcome.follows_a_start and (delivery.lost or not delivery.started):
+            text = text or "a handler started on it, and gave it back"
+        started_in = delivery.channel if outcome.follows_a_start or delivery.started else None
     return replace(
         delivery,
         attempt=delivery.attempt + (outcome.error is not None),
-        failures=with_failure(delivery, outcome.error or outcome.note, now),
+        failures=with_failure(delivery, text, now, started_in),
         lost=delivery.lost if outcome.lost is None else outcome.lost,
         remaining=delivery.remaining if outcome.remaining is None else outcome.remaining,
     )

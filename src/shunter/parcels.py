@@ -8,14 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from decimal import Decimal
-from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 from uuid_utils import uuid7
 
 from shunter.config.model import Channel
-from shunter.durations import seconds
+from shunter.durations import seconds, spoken
 from shunter.errors import InvalidMessage, UsageError
 from shunter.message import NO_HEADERS, RESERVED_HEADER_PREFIX, Headers, Message, Parcel
 
@@ -23,8 +23,7 @@ Duration: TypeAlias = float | timedelta | str
 
 MAX_LABEL_BYTES = 255
 MAX_HEADERS_BYTES = 32 * 1024
-_BATCH_COUNT = 2000
-_BATCH_BYTES = 8 * 1024 * 1024
+_SAME_MOMENT = 0.001  # Messages with one timestamp share their encoded labels, which keeps bulk sends fast.
 _READY_MADE = (str, bytes, bytearray, memoryview)
 
 # Adds the current trace to a send's headers. `App.instrument` sets it.
@@ -39,18 +38,48 @@ def new_parcels(
     group: str | None = None,
     ttl: Duration | None = None,
     id: str | None = None,
-    enough_bytes: float = math.inf,
+    delay: Duration | None = None,
 ) -> list[Parcel]:
-    """A `Message` among the bodies brings its own id and labels."""
+    """As `_parcels`, for bodies that are all at hand."""
+    return list(_parcels(bodies, lambda: now, type, headers, group, ttl, id, delay))
+
+
+def parcel_stream(bodies: Iterable[object], clock: Callable[[], float], **labels: Any) -> Iterator[Parcel]:
+    """As `_parcels`, for what a caller has passed to `send_many`."""
+    if isinstance(bodies, (*_READY_MADE, Mapping)) or hasattr(bodies, "model_dump"):
+        raise UsageError("send_many takes a list or another iterable of bodies. For one body, call send.")
+    return _parcels(bodies, clock, **labels)
+
+
+def for_one_commit(stream: Iterable[Parcel], clock: Callable[[], float]) -> list[Parcel]:
+    """No handler can have any of them until the last has been made, so their ttl starts then."""
+    parcels = list(stream)
+    now = clock()
+    return [each if each.ttl is None else replace(each, deadline=now + each.ttl) for each in parcels]
+
+
+def _parcels(
+    bodies: Iterable[object],
+    clock: Callable[[], float],
+    type: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    group: str | None = None,
+    ttl: Duration | None = None,
+    id: str | None = None,
+    delay: Duration | None = None,
+) -> Iterator[Parcel]:
+    """Each is stamped when its body is taken. A `Message` among the bodies brings its own id and labels."""
     if not (type is group is id is None):
         type, group, id = _label("type", type), _label("group", group), _label("id", id)
     if stamp:
         headers = stamp(headers)
     common = _headers(headers) if headers else NO_HEADERS
-    lifetime = None if ttl is None else seconds(ttl, "ttl")
-    deadline = None if lifetime is None else now + lifetime
-    parcels: list[Parcel] = []
+    lifetime = None if ttl is None else _lifetime(ttl, delay)
+    stale_at = -math.inf
     for body in bodies:
+        if (taken := clock()) > stale_at:
+            now, stale_at = taken, taken + _SAME_MOMENT
+            deadline = None if lifetime is None else now + lifetime
         its_id, its_type, its_headers, its_group = id, type, common, group
         if isinstance(body, Message):
             its_id = id or _label("id", body.id or None)
@@ -59,22 +88,28 @@ def new_parcels(
             its_headers = _headers({**body.headers, **common})
             body = body.body
         encoded = encode_body(body)
-        its_id = its_id or str(uuid7())
-        parcels.append(
-            Parcel(its_id, encoded, its_type, its_headers, its_group, now, 1, None, lifetime, deadline)
+        yield Parcel(
+            its_id or str(uuid7()),
+            encoded,
+            its_type,
+            its_headers,
+            its_group,
+            now,
+            1,
+            None,
+            lifetime,
+            deadline,
         )
-        if (enough_bytes := enough_bytes - len(encoded)) <= 0:
-            break
-    return parcels
 
 
-def parcel_batches(bodies: Iterable[object], now: float, **labels: Any) -> Iterator[list[Parcel]]:
-    """As `new_parcels`, in batches of bounded size."""
-    if isinstance(bodies, (*_READY_MADE, Mapping)) or hasattr(bodies, "model_dump"):
-        raise UsageError("send_many takes a list or another iterable of bodies. For one body, call send.")
-    rest = iter(bodies)
-    while batch := new_parcels(islice(rest, _BATCH_COUNT), now, enough_bytes=_BATCH_BYTES, **labels):
-        yield batch
+def _lifetime(ttl: Duration, delay: Duration | None) -> float:
+    lifetime = seconds(ttl, "ttl")
+    if delay is not None and (wait := seconds(delay, "delay")) and wait >= lifetime:
+        raise InvalidMessage(
+            f"With a delay of {spoken(wait)} and a ttl of {spoken(lifetime)}, the message would expire before "
+            "it is due. The ttl counts from the send, so make it longer than the delay."
+        )
+    return lifetime
 
 
 def delay_for(channel: Channel, delay: Duration | None) -> float:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 from shunter.brokers.registry import Brokers
 from shunter.errors import Refused, SendError
 from shunter.message import Parcel
 from shunter.parcels import Duration, delay_for
+
+_BATCH_COUNT = 2000
+_BATCH_BYTES = 8 * 1024 * 1024
+_LONGEST_WAIT = 0.1  # For its batch to fill, if a message has a ttl.
 
 
 class Sender:
@@ -23,22 +31,81 @@ class Sender:
             self._brokers.forget(name)
         return errors
 
-    def send_many(
-        self, name: str, batches: Iterable[list[Parcel]], delay: Duration | None, connection: object = None
+    def send_within(
+        self, connection: object, name: str, parcels: Sequence[Parcel], delay: Duration | None
     ) -> list[str]:
-        if connection is not None:
-            parcels = [parcel for batch in batches for parcel in batch]
-            channel = self._brokers.channel(name)  # Declaring it here might wait for the caller's own lock.
-            self._brokers.of(channel).send_within(connection, channel, parcels, delay_for(channel, delay))
-            return [parcel.id for parcel in parcels]
-        confirmed: list[str] = []
+        channel = self._brokers.channel(name)  # Declaring it here might wait for the caller's own lock.
+        self._brokers.of(channel).send_within(connection, channel, parcels, delay_for(channel, delay))
+        return [parcel.id for parcel in parcels]
+
+    def send_many(self, name: str, stream: Iterable[Parcel], delay: Duration | None) -> list[str]:
+        batcher = _Batcher(partial(self.deliver, name, delay=delay))
         try:
-            for batch in batches:
-                errors = self.deliver(name, batch, delay)
-                confirmed += [parcel.id for index, parcel in enumerate(batch) if index not in errors]
+            batcher.send(stream)
+        except SendError as error:
+            error.confirmed = batcher.confirmed
+            raise
+        return batcher.confirmed
+
+
+class _Batcher:
+    """Sends a stream in order, a batch at a time, and stops after the first batch with an error.
+
+    The stream is read on the caller's thread, where it may block for long. So messages with a ttl
+    are also sent from a second thread, lest they expire while their batch fills.
+    """
+
+    def __init__(self, deliver: Callable[[list[Parcel]], dict[int, SendError]]) -> None:
+        self.confirmed: list[str] = []
+        self._deliver = deliver
+        self._waiting: list[Parcel] = []
+        self._sending = threading.Lock()
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def send(self, stream: Iterable[Parcel]) -> None:
+        stream = iter(stream)
+        if (first := next(stream, None)) is None:
+            return
+        timer = (
+            None if first.ttl is None else self._start_timer(min(max(first.ttl / 10, 0.001), _LONGEST_WAIT))
+        )
+        waiting, size = self._waiting, 0
+        try:
+            for parcel in chain([first], stream):
+                waiting.append(parcel)
+                size += len(parcel.body)
+                if len(waiting) >= _BATCH_COUNT or size >= _BATCH_BYTES or self._error:
+                    self._flush()
+                    size = 0
+            self._flush()
+        finally:
+            if timer:
+                self._ended.set()
+                timer.join()
+
+    def _start_timer(self, seconds: float) -> threading.Thread:
+        def flush_often() -> None:
+            with suppress(BaseException):  # The caller's next flush raises it.
+                while not self._ended.wait(seconds):
+                    self._flush()
+
+        timer = threading.Thread(target=flush_often, name="shunter-send-many", daemon=True)
+        timer.start()
+        return timer
+
+    def _flush(self) -> None:
+        with self._sending:
+            if self._error:
+                raise self._error
+            if not (batch := self._waiting[:]):
+                return
+            del self._waiting[: len(batch)]
+            try:
+                errors = self._deliver(batch)
+                self.confirmed += [parcel.id for index, parcel in enumerate(batch) if index not in errors]
                 if errors:
                     raise errors[min(errors)]
-        except SendError as error:
-            error.confirmed = confirmed
-            raise
-        return confirmed
+            except BaseException as error:
+                self._error = error
+                raise

@@ -38,6 +38,7 @@ def test_the_senders_trace_is_carried_and_its_token_is_not(api):
 def test_delay_and_ttl_hold(api, path, body):
     ok(api.post(path, params={"delay": "1h"}, content=body))
     ok(api.post(path, params={"ttl": "2h"}, content=body))
+    assert "before it is due" in refused(api.post(path, params={"delay": 3, "ttl": 2}, content=body), 400)
     assert api.app.status()["kfz"].delayed == 1
     assert [message.ttl for message in waiting(api)] == [7200]
 

@@ -50,6 +50,13 @@ def test_a_file_name_is_not_taken_in_place_of_the_file(shunter, body):
     assert "write - < CLAIMS.JSON" in shunter("explain", "r", body, code=2)
 
 
+@pytest.mark.parametrize("source", [["1"], ["--file", "-"]])
+def test_a_delay_that_uses_up_the_ttl_is_refused(shunter, app, source):
+    refusal = shunter("send", "in", *source, "--delay", "3s", "--ttl", "2s", input=b"1", code=2)
+    assert "expire before it is due" in refusal
+    assert app.status()["in"].delayed == 0
+
+
 def test_one_body_is_sent_with_its_options(shunter, app):
     assert (
         shunter("send", "in", "hallo", "--id", "x1", "--header", "a=b=c", "--type", "t", "--ttl", "1h")

@@ -45,6 +45,7 @@ class Channel(RuleBasedStateMachine):
         self.dead = []
         self.aside = []
         self.deadlines = {}
+        self.started = set()  # A ttl cannot end these.
 
     def clock(self):
         return self.now
@@ -96,6 +97,7 @@ class Channel(RuleBasedStateMachine):
             if fate == "fail":
                 outcome = after_exception(self.channel, delivery, ValueError())
                 outcome = Requeue(error="failed") if isinstance(outcome, Requeue) else outcome
+            self.started.add(delivery.id)
             if outcome is None:
                 crashed = True
             else:
@@ -117,12 +119,14 @@ class Channel(RuleBasedStateMachine):
         expired = [id for id in alive if self.deadlines[id] and self.deadlines[id] <= self.now]
         self.broker.sweep()
         for id in expired:
-            self.die(id)
+            if id not in self.started:
+                self.die(id)
 
     def choose(self, index):
         """One dead letter, or all of them."""
         ids = list(self.dead) if index is None else [self.dead[index % len(self.dead)]]
         self.dead = [id for id in self.dead if id not in ids]
+        self.started -= set(ids)
         return ids
 
     @precondition(lambda self: self.dead)

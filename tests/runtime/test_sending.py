@@ -146,3 +146,22 @@ def test_the_worker_runs_inside_an_existing_loop(make_app):
 
     asyncio.run(main())
     assert not any(thread.name.startswith("shunter-pump") for thread in threading.enumerate())
+
+
+def test_what_asyncio_hands_back_is_awaited_too(make_app):
+    app = make_app(kfz={"max_attempts": 1})
+
+    @app.handler("kfz")
+    async def handle(number: int):
+        1 / number
+
+    async def main():
+        async with app.aio.start() as worker:
+            await app.aio.send("kfz", 0)
+            await worker.wait(until_idle=True)
+            await worker.close()
+        pinned = await app.aio.dead_letters("kfz").pinned()
+        assert [forecast.to async for forecast in await pinned.preview()] == ["kfz"]
+        assert (await pinned.count(), await pinned.discard()) == (1, 1)
+
+    asyncio.run(main())

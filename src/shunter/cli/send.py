@@ -52,7 +52,9 @@ _BATCH_BYTES = 4 * 1024 * 1024
 @click.option("--type", help="The message type.")
 @click.option("--group", help="The group within which a FIFO channel keeps order.")
 @click.option("--delay", type=DURATION, help="Deliver only after this long.")
-@click.option("--ttl", type=DURATION, help="Make it a dead letter if it is not handled within this long.")
+@click.option(
+    "--ttl", type=DURATION, help="Make it a dead letter if no handler starts on it within this long."
+)
 @click.option("--id", help="The id of a single message, to send it again after an unknown outcome.")
 def send(
     cli: Invocation,
@@ -108,7 +110,7 @@ class _Upload:
         self._delay = delay_for(self.channel, delay)
         self._total = 0
         self._frames: list[int] = []
-        new_parcels((), 0, **labels)  # Refuses a bad header before the file is read.
+        new_parcels((), 0, delay=delay, **labels)  # Refuses a bad header or ttl before the file is read.
 
     def check(self, source: MessageFile, *, envelopes: bool) -> None:
         from msgspec.msgpack import encode

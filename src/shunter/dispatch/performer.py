@@ -103,7 +103,7 @@ class Performer:
         results: Results = []
         live, arguments = [], []
         for delivery in job:
-            if delivery.expires_at is not None and delivery.expires_at <= self.brokers.clock():
+            if delivery.expires_at is not None and delivery.has_expired(self.brokers.clock()):
                 results.append((delivery, EXPIRED))
                 continue
             try:

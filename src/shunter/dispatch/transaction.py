@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from shunter.errors import Unsupported
-from shunter.parcels import Duration, delay_for, new_parcels, parcel_batches
+from shunter.parcels import Duration, delay_for, for_one_commit, new_parcels, parcel_stream
 
 if TYPE_CHECKING:
     from shunter.brokers.port import Broker, BrokerTransaction
@@ -45,7 +45,9 @@ class Transaction:
     ) -> str:
         """Send with the commit, and return the id. It is never awaited."""
         now = self._brokers.clock()
-        parcels = new_parcels([body], now, type=type, headers=headers, group=group, ttl=ttl, id=id)
+        parcels = new_parcels(
+            [body], now, type=type, headers=headers, group=group, ttl=ttl, id=id, delay=delay
+        )
         return self._send(channel, parcels, delay)[0]
 
     def send_many(
@@ -60,9 +62,9 @@ class Transaction:
         ttl: Duration | None = None,
     ) -> list[str]:
         """Send all of them with the commit, or raise having sent none."""
-        now = self._brokers.clock()
-        batches = parcel_batches(bodies, now, type=type, headers=headers, group=group, ttl=ttl)
-        return self._send(channel, [parcel for batch in batches for parcel in batch], delay)
+        clock = self._brokers.clock
+        stream = parcel_stream(bodies, clock, type=type, headers=headers, group=group, ttl=ttl, delay=delay)
+        return self._send(channel, for_one_commit(stream, clock), delay)
 
     def _send(self, name: str, parcels: list[Parcel], delay: Duration | None) -> list[str]:
         channel = self._brokers.sendable(name)

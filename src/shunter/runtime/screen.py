@@ -13,7 +13,7 @@ def screen(channel: Channel, batch: list[Delivery], now: float, settlement: Sett
     """Add the outcomes that are already certain, and return the other deliveries."""
     certain: dict[int, Outcome] = {at: death_by(refusal) for at, refusal in misfits(channel, batch).items()}
     for at, delivery in enumerate(batch):
-        if delivery.expires_at is not None and delivery.expires_at <= now:
+        if delivery.expires_at is not None and delivery.has_expired(now):
             certain[at] = EXPIRED
         elif delivery.lost >= CONDEMNED_AFTER:
             certain[at] = CRASHED

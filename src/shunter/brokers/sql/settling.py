@@ -17,7 +17,8 @@ from shunter.message import DeadLetter, Delivery
 from shunter.outcomes import ACK, Dead, Forward, Requeue, Settlement, died, forwarded, requeued
 
 _LEASED = "ref IN :refs AND token = :token"
-_EXPIRED = "expires_at <= :now AND (token IS NULL OR visible_at <= :now)"
+# A handler may have started on a message whose lease has run out, and then its ttl no longer counts.
+_EXPIRED = "expires_at <= :now AND token IS NULL AND attempt = 1 AND lost = 0"
 _MOVE = f"""
     UPDATE shunter_deliveries
     SET channel = :to, state = :state, visible_at = :now, position = :position, trail = trail || :hop,
@@ -26,7 +27,7 @@ _MOVE = f"""
     WHERE {_LEASED}"""
 _REQUEUE = f"""
     UPDATE shunter_deliveries
-    SET state = :state, visible_at = :at, token = NULL,
+    SET state = :state, visible_at = :at, token = NULL, expires_at = CASE :started WHEN 0 THEN expires_at END,
         attempt = :attempt, lost = :lost, failures = :failures, remaining = :remaining
     WHERE {_LEASED}"""
 
@@ -86,7 +87,7 @@ def still_held(session: Session, source: str, settlement: Settlement) -> tuple[S
 
 
 def expire(session: Session, name: str, limit: int) -> int:
-    """Make dead letters of a channel's expired messages, but for those that a worker holds."""
+    """Make dead letters of a channel's expired messages, but for those that a handler may have started on."""
     stored = channels.hold(session, [name])
     chosen = (
         f"{_EXPIRED} AND channel || '' = :channel ORDER BY expires_at LIMIT :limit FOR UPDATE SKIP LOCKED"
@@ -143,6 +144,7 @@ class _Settler:
                 state=OPEN if outcome.awaited else PARKED,
                 # What is only given back returns to the front, where it was.
                 at=now + outcome.after if outcome.after else min(each.token[2] for each in some),
+                started=int(outcome.follows_a_start),
                 attempt=attempt,
                 lost=lost,
                 failures=failures,

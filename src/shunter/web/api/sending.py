@@ -161,7 +161,7 @@ def _parcels(messages: Sequence[object], now: float, labels: Labels) -> list[Par
             yield message
 
     try:
-        return new_parcels(counted(), now, labels.type, headers, labels.group, labels.ttl)
+        return new_parcels(counted(), now, labels.type, headers, labels.group, labels.ttl, delay=labels.delay)
     except InvalidMessage as error:
         raise UsageError(f"{reached} does not fit, and nothing was sent. {error}") from None
 
