@@ -11,7 +11,7 @@ from msgspec import Struct
 from shunter.brokers.sql.rows import envelopes, parcel_fields
 from shunter.brokers.sql.store.paging import Source, erase_where
 from shunter.message import Delivery, Parcel
-from shunter.outcomes import Dead, Forward, Outcome
+from shunter.outcomes import Ack, Dead, Forward, Outcome, Requeue, unknown_outcome
 
 if TYPE_CHECKING:
     from shunter.brokers.sql.broker import SqlBroker
@@ -36,8 +36,17 @@ class History:
         self._database = store.database
 
     def record(self, deliveries: Sequence[Delivery], outcome: Outcome, keep_seconds: float) -> None:
-        to, hop = (outcome.to, outcome.hop) if isinstance(outcome, Forward) else ((), "")
-        verdict = msgspec.json.encode((to, outcome.reason if isinstance(outcome, Dead) else None)).decode()
+        to: tuple[str, ...] = ()
+        hop, dead = "", None
+        if isinstance(outcome, Forward):
+            to, hop = outcome.to, outcome.hop
+        elif isinstance(outcome, Dead):
+            dead = outcome.reason
+        elif isinstance(outcome, Requeue):
+            return  # Nothing is decided yet, and a row would read as a drop.
+        elif not isinstance(outcome, Ack):
+            unknown_outcome(outcome)
+        verdict = msgspec.json.encode((to, dead)).decode()
         columns = {
             "id": [delivery.id for delivery in deliveries],
             "channel": [delivery.channel for delivery in deliveries],
