@@ -22,9 +22,11 @@ T = TypeVar("T")
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 Rows: TypeAlias = list[tuple[Any, ...]]
 
+_RELEASE = "RELEASE SAVEPOINT "
+
 
 class Borrowed(ABC):
-    """A caller's connection. We neither commit it nor change its settings."""
+    """A caller's connection. We never commit it."""
 
     dialect: ClassVar[Literal["sqlite", "postgresql"]]
     driver: Any
@@ -67,10 +69,39 @@ class _Sqlite(Borrowed):
     def _open_transaction(self) -> bool:
         if self.driver.in_transaction:
             return True
-        if self.driver.isolation_level is None or getattr(self.driver, "autocommit", None) is True:
+        if not _begins_late(self.driver):
             return False
         self.execute("BEGIN IMMEDIATE")  # The driver would begin only before some kinds of statement.
         return True
+
+
+def _begins_late(driver: object) -> bool:
+    """Whether this is sqlite3 outside autocommit, where the driver puts off BEGIN until the first write."""
+    return (
+        isinstance(driver, sqlite3.Connection)
+        and driver.isolation_level is not None
+        and getattr(driver, "autocommit", None) is not True
+    )
+
+
+def _keep_open_past_release(driver: Any, savepoint: str) -> None:
+    """A savepoint that came before BEGIN is the whole transaction to SQLite, and its release would commit.
+
+    RELEASE takes the latest savepoint of its name, so we give it another. The first then ends with
+    the framework's own commit or rollback.
+    """
+    if _begins_late(driver) and driver.in_transaction:
+        driver.execute(f"SAVEPOINT {savepoint}")
+
+
+def _before_sqlalchemy_release(connection: Any, name: str, context: object) -> None:
+    _keep_open_past_release(connection.connection.driver_connection, name)
+
+
+def _around_django_statement(execute: Any, sql: Any, parameters: Any, many: bool, context: Any) -> Any:
+    if sql.startswith(_RELEASE):
+        _keep_open_past_release(context["connection"].connection, sql.removeprefix(_RELEASE))
+    return execute(sql, parameters, many, context)
 
 
 class _Postgres(Borrowed):
@@ -145,11 +176,22 @@ def borrow(connection: Any) -> Borrowed:
     if _is(connection, "sqlalchemy.engine", "Connection"):
         if not connection.in_transaction():
             connection.begin()  # Or SQLAlchemy would take its commit() for needless.
+        if connection.in_nested_transaction() and connection.dialect.name == "sqlite":
+            sys.modules["sqlalchemy.event"].listen(
+                connection, "release_savepoint", _before_sqlalchemy_release
+            )
         return borrow(connection.connection.driver_connection)
     if is_django(connection):
         connection.validate_thread_sharing()
         connection.validate_no_broken_transaction()
         connection.ensure_connection()
+        if (
+            _begins_late(connection.connection)
+            and _around_django_statement not in connection.execute_wrappers
+        ):
+            connection.execute_wrappers.insert(
+                0, _around_django_statement
+            )  # Django pops its own off the end.
         return borrow(connection.connection)
     if _is_async(connection):
         raise UsageError(

@@ -43,7 +43,7 @@ def caller(request, database):
     """A service's own connection, with an `atomic()` block in that library's usual way."""
     with ExitStack() as stack:
         if request.param == "django":
-            connection = stack.enter_context(_django(database))
+            connection = stack.enter_context(django_connection(database))
             yield SimpleNamespace(connection=connection, atomic=lambda: transaction.atomic("service"))
             return
         if request.param == "driver":
@@ -69,7 +69,7 @@ def caller(request, database):
 
 
 @contextmanager
-def _django(database):
+def django_connection(database):
     if not settings.configured:
         settings.configure()
         django.setup()
