@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("sql_url", ["postgres"], indirect=True)
-@pytest.mark.parametrize(("lost", "expected"), [("the commit", [1, 2]), ("its answer", [1])])
+@pytest.mark.parametrize(("lost", "expected"), [("the commit", [1, 1]), ("its answer", [1])])
 def test_a_connection_cut_at_the_commit_pays_once(make_app, database, monkeypatch, lost, expected):
     commit, attempts = PostgresTransaction._commit, []
 
@@ -38,7 +38,8 @@ def test_a_connection_cut_at_the_commit_pays_once(make_app, database, monkeypatc
             tx.send("letters", "paid")
 
         app.send("claims", "")
-        app.run(until_idle=True)
+        with app.start() as worker:
+            eventually(lambda: worker.counts()["returned"] and database.run("TABLE payouts"))
         status = app.status()
     assert (attempts, database.run("TABLE payouts")) == (expected, [1])
     assert (status["letters"].ready, status["claims"].ready, status["claims"].dead) == (1, 0, 0)

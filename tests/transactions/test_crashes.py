@@ -237,7 +237,7 @@ def test_a_database_that_takes_no_more_connections_costs_no_attempt(database, po
 
 
 @pytest.mark.parametrize("sql_url", ["postgres"], indirect=True)
-def test_a_silent_connection_fails_its_attempt_and_frees_its_locks_but_a_slow_statement_goes_on(
+def test_a_silent_connection_costs_no_attempt_and_frees_its_locks_but_a_slow_statement_goes_on(
     database, monkeypatch
 ):
     monkeypatch.setattr("shunter.brokers.sql.transactions.silence.PATIENCE", 1.0)
@@ -248,7 +248,7 @@ def test_a_silent_connection_fails_its_attempt_and_frees_its_locks_but_a_slow_st
         def handler(message: Message, tx: Transaction):
             attempts.append(message.attempt)
             assert once(tx.connection, "payout", "1")
-            if message.attempt == 1:
+            if len(attempts) == 1:
                 proxy.swallow_from(b"payouts")
             else:
                 tx.connection.execute("SELECT pg_sleep(2.5)")
@@ -257,4 +257,4 @@ def test_a_silent_connection_fails_its_attempt_and_frees_its_locks_but_a_slow_st
         app.send("claims", "")
         with app.start(grace=0):
             eventually(lambda: database.run("SELECT * FROM payouts"))
-    assert attempts == [1, 2]
+    assert attempts == [1, 1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, cast
 
 import click
@@ -24,7 +24,9 @@ database_option = click.option(
 
 
 @contextmanager
-def _transaction(cli: Invocation, url: str | None, *, create: bool = False) -> Iterator[object]:
+def _transaction(
+    cli: Invocation, url: str | None, *, writing: bool, create: bool = False
+) -> Iterator[object]:
     from shunter.brokers.registry import is_sql, open_broker
     from shunter.brokers.sql.transactions import plain_transaction
 
@@ -34,7 +36,8 @@ def _transaction(cli: Invocation, url: str | None, *, create: bool = False) -> I
             "The keys are in the service's own database. "
             "Name it with --database sqlite:///FILE or --database postgresql://HOST/NAME."
         )
-    with plain_transaction(cast("SqlBroker", open_broker(url, create)), create=create) as connection:
+    broker = cast("SqlBroker", open_broker(url, create))
+    with closing(broker), plain_transaction(broker, create=create, writing=writing) as connection:
         yield connection
 
 
@@ -44,7 +47,7 @@ def init(cli: Invocation, database: str | None) -> None:
     """Create the table of keys, if it is missing."""
     from shunter.idempotency import create_table
 
-    with _transaction(cli, database, create=True) as connection:
+    with _transaction(cli, database, writing=True, create=True) as connection:
         create_table(connection)
     cli.report({"table": "shunter_once"}, "The table shunter_once is ready.")
 
@@ -57,7 +60,7 @@ def list_(cli: Invocation, scope: str | None, database: str | None) -> None:
     from shunter.idempotency import marks
 
     mark = None
-    with _transaction(cli, database) as connection:
+    with _transaction(cli, database, writing=False) as connection:
         for mark in marks(connection, scope):
             if cli.json:
                 print_json(mark._asdict())
@@ -75,7 +78,7 @@ def forget(cli: Invocation, scope: str, key: str, database: str | None) -> int:
     """Release one key, so that its work can run again."""
     from shunter import idempotency
 
-    with _transaction(cli, database) as connection:
+    with _transaction(cli, database, writing=True) as connection:
         released = idempotency.forget(connection, scope, key)
     named = f'"{key}" in "{scope}"'
     text = f"Released {named}." if released else f'No key {named} is marked. See "shunter once list".'
@@ -92,7 +95,7 @@ def prune(cli: Invocation, scope: str | None, older_than: float, dry_run: bool, 
     """Release the old keys of one scope, or of all."""
     from shunter import idempotency
 
-    with _transaction(cli, database) as connection:
+    with _transaction(cli, database, writing=not dry_run) as connection:
         count = idempotency.prune(connection, older_than, scope, dry_run=dry_run)
     verb = "Would release" if dry_run else "Released"
     cli.report({"released": count, "dry_run": dry_run}, f"{verb} {counted(count, 'key')}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from psycopg.pq import TransactionStatus
 
 from shunter.brokers.port import SEND_TIMEOUT
 from shunter.brokers.sql import leases, schema
+from shunter.brokers.sql import postgres_publications as publications
 from shunter.brokers.sql.broker import SqlBroker
 from shunter.brokers.sql.database import Database, Inlet, Listener, NoTables, Row, Session
 from shunter.brokers.sql.postgres_news import Notifications, Notifier
@@ -22,6 +24,7 @@ from shunter.brokers.sql.postgres_pool import Connection, Pool
 from shunter.brokers.sql.postgres_session import (
     CLOCK,
     DURABLE,
+    READ_ONLY,
     TYPES,
     Execute,
     PostgresSession,
@@ -32,6 +35,7 @@ from shunter.brokers.sql.rows import envelopes, lane
 from shunter.errors import BrokerError, ConfigError
 from shunter.message import Parcel
 
+_log = logging.getLogger("shunter.sql")
 _C = TypeVar("_C", bound=psycopg.Connection[Any])
 
 _DEFAULTS = {"application_name": "shunter", "keepalives_idle": 15, "tcp_user_timeout": 30_000}
@@ -43,7 +47,9 @@ _PLANNING = {
     "plan_cache_mode": "force_generic_plan",
 }
 PLANS = "".join(f"SET LOCAL {name} = {value};" for name, value in _PLANNING.items())
+_MAX_CONNECTIONS = 8
 _NOTIFY_TIMEOUT = 5.0
+_IDENTITY_RETRY_SECONDS = 60.0
 _VACUUM = """autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,
              autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = off"""
 
@@ -90,14 +96,21 @@ def _parse(url: str) -> tuple[dict[str, Any], str]:
             "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
             'only libpq\'s options and "schema", and percent-encode any of @ / ? % in the password.'
         )
+    if _hosts(parameters) > 1:
+        # Not with one host: a pooler can go on announcing a standby after its promotion.
+        parameters.setdefault("target_session_attrs", "read-write")
     return {**_DEFAULTS, **parameters, "client_encoding": "utf8"}, name
+
+
+def _hosts(parameters: Mapping[str, Any]) -> int:
+    return str(parameters.get("host") or parameters.get("hostaddr")).count(",") + 1
 
 
 @lru_cache(maxsize=64)
 def _beginning(limit: int, also: str) -> bytes:
     settings = {**_PLANNING, "statement_timeout": limit, "idle_in_transaction_session_timeout": limit}
     calls = " || ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {CLOCK}, {calls}, {also}".encode()
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {CLOCK}, {READ_ONLY}, {calls}, {also}".encode()
 
 
 class PostgresDatabase(Database):
@@ -108,13 +121,16 @@ class PostgresDatabase(Database):
         self._parameters, self.schema = _parse(url)
         self._place = f'The schema "{self.schema}" of {self._parameters.get("dbname", "the database")}'
         self.create = create
-        self._pool = Pool(self.connect_in_time)
+        self._pool = Pool(self.connect_in_time, most=_MAX_CONNECTIONS)
+        self._lacks_identity = True  # Whether a table may have no replica identity.
+        self._see_to_identity_at = 0.0
         self._notifier = Notifier(self._notify)
 
     def connect(self, connection_class: type[_C], timeout: float = 10) -> _C:
         """A new connection in autocommit, with the user's own settings."""
         deadline = time.monotonic() + timeout
-        parameters = {"connect_timeout": max(2, min(10, int(timeout))), **self._parameters}
+        for_each_host = max(2, int(min(10, timeout)) // _hosts(self._parameters))
+        parameters = {"connect_timeout": for_each_host, **self._parameters}
         connection = connection_class.connect(autocommit=True, **parameters)
         try:
             if isinstance(connection, Connection):
@@ -131,10 +147,9 @@ class PostgresDatabase(Database):
     def connect_in_time(self, deadline: float) -> Connection:
         return self.connect(Connection, deadline - time.monotonic())
 
-    def session(self, execute: Execute, *, may_lock: bool) -> Session:
-        """Our statements in a transaction that somebody else began."""
-        [(now,)], _ = execute(f"SELECT {CLOCK}", {})
-        return PostgresSession(execute, self.schema, now, may_lock)
+    def session(self, execute: Execute, now: float, *, may_lock: bool = True) -> Session:
+        """Our statements in a transaction that has begun."""
+        return PostgresSession(execute, self.schema, now, may_lock, self._lacks_identity)
 
     def failure(self, error: Exception, *, outcome_unknown: bool = False) -> BrokerError:
         problem = " ".join(str(error).partition("\nDETAIL")[0].split())  # The detail can quote a message.
@@ -153,7 +168,27 @@ class PostgresDatabase(Database):
                 self.identity = schema.current_identity(session, self._place) if found else None
             if found and self.identity is None:
                 self.set_up()
+        if self._lacks_identity and self.identity and time.monotonic() >= self._see_to_identity_at:
+            self._see_to_replica_identity(timeout)
         return self.identity is not None
+
+    def _see_to_replica_identity(self, timeout: float) -> None:
+        """Tables that an earlier release made have none. Work goes on whether or not they can get one now."""
+        self._see_to_identity_at = time.monotonic() + _IDENTITY_RETRY_SECONDS
+        with suppress(BrokerError):
+            with self._transaction(timeout) as session:
+                if self.create:
+                    # Others queue behind a wait for a table's lock, so we give up soon.
+                    session.run("SET LOCAL lock_timeout = 300")
+                    publications.give_identity(session, self.schema)
+                lacking = publications.lacks_identity(session, self.schema)
+                if lacking and publications.is_published(session, self.schema):
+                    _log.warning(
+                        '%s is in a publication, and channels with a "max_length" will slow down there. '
+                        'Run "shunter apply" once as the owner of its tables, with "create" on.',
+                        self._place,
+                    )
+            self._lacks_identity = lacking
 
     def _has_tables(self, session: Session) -> bool:
         statement = "SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = :table"
@@ -173,6 +208,7 @@ class PostgresDatabase(Database):
                 session.run("CREATE SEQUENCE shunter_refs")
                 for table in ("messages", "shares", "deliveries", "lengths", "records"):
                     session.run(f"ALTER TABLE shunter_{table} SET ({_VACUUM})")
+                publications.give_identity(session, self.schema)
             identity = schema.current_identity(session, self._place)
         self.identity = identity
 
@@ -206,7 +242,11 @@ class PostgresDatabase(Database):
             try:
                 cursor = connection.execute(_beginning(limit, setting), prepare=False)
                 cursor.nextset()
-                yield PostgresSession(connection.run, self.schema, cursor.fetchall()[0][0])
+                [(now, read_only, *_)] = cursor.fetchall()
+                connection.note_read_only(read_only)
+                if writing:
+                    connection.require_writable()
+                yield self.session(connection.run, now)
                 committing = writing
                 connection.commit()
             finally:
@@ -253,6 +293,9 @@ class PostgresDatabase(Database):
             try:
                 sent = True
                 return connection.run(statement, values)
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.refuses_writes = True
+                raise
             finally:
                 self._pool.give(connection)
         except psycopg.Error as error:

@@ -13,6 +13,7 @@ import psycopg
 
 from shunter.brokers.sql.database import Listener
 from shunter.brokers.sql.postgres_pool import Connection
+from shunter.brokers.sql.postgres_session import READ_ONLY
 from shunter.errors import BrokerError
 
 if TYPE_CHECKING:
@@ -109,6 +110,10 @@ class Notifications(Listener):
         if (now := time.monotonic()) >= self._next_ping:
             self._connection = self._connection or database.connect_in_time(now + _PING_EVERY)
             self._connection.deadline = now + _PING_EVERY
+            # A primary that has been made read-only still lets us listen, but nobody notifies there.
+            [(read_only,)], _ = self._connection.run(f"SELECT {READ_ONLY}", ())
+            self._connection.note_read_only(read_only)
+            self._connection.require_writable()
             self._connection.execute(f'LISTEN "{database.identity}"')
             self._next_ping, self._next_poll = now + _PING_EVERY, now
         assert self._connection is not None

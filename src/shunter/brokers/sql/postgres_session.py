@@ -17,6 +17,7 @@ from psycopg.postgres import types as builtin_types
 from psycopg.pq import Format
 from psycopg.sql import quote
 
+from shunter.brokers.sql import postgres_publications as publications
 from shunter.brokers.sql.database import Inlet, Row, Session, as_range, list_parameters
 from shunter.brokers.sql.schema import OPEN, PARKED
 
@@ -29,6 +30,7 @@ TYPES = {
     "blob": "BYTEA",
 }
 CLOCK = "date_part('epoch', clock_timestamp())"
+READ_ONLY = "current_setting('transaction_read_only')"
 # Stronger settings, such as remote_apply, are left as they are.
 DURABLE = """CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) ELSE '' END"""
@@ -141,12 +143,15 @@ def posting(schema: str, inlet: Inlet, arrays: tuple[bool, ...], delayed: bool, 
 
 
 class PostgresSession(Session):
-    def __init__(self, execute: Execute, schema: str, now: float, may_lock: bool = True) -> None:
+    def __init__(
+        self, execute: Execute, schema: str, now: float, may_lock: bool, lacks_identity: bool
+    ) -> None:
         super().__init__(now)
         self.skew = now - time.time()
         self.may_lock = may_lock
         self._execute = execute
         self._schema = schema
+        self._lacks_identity = lacks_identity
 
     def rows(self, statement: str, /, **parameters: Any) -> list[Row]:
         return self._run(statement, parameters)[0]
@@ -155,6 +160,8 @@ class PostgresSession(Session):
         return self._run(statement, parameters)[1]
 
     def _run(self, statement: str, parameters: dict[str, Any]) -> tuple[list[Row], int]:
+        if self._lacks_identity and publications.would_refuse(self, self._schema, statement):
+            return [], 0
         statement, lists = translate(as_range(statement, parameters), self._schema)
         for name in lists:
             parameters[name] = array(parameters[name])[0]

@@ -120,8 +120,10 @@ def migrate(session: Session, types: Mapping[str, str], *, fresh: bool) -> None:
         for statement in step:
             session.run(statement.format_map(types))
     if fresh:
-        session.run("INSERT INTO shunter_meta VALUES (0, :identity, 0)", identity=str(uuid.uuid4()))
-    session.run("UPDATE shunter_meta SET version = :latest WHERE version < :latest", latest=len(MIGRATIONS))
+        statement = "INSERT INTO shunter_meta VALUES (:latest, :identity, 0)"
+        session.run(statement, latest=len(MIGRATIONS), identity=str(uuid.uuid4()))
+    elif version < len(MIGRATIONS):
+        session.run("UPDATE shunter_meta SET version = :latest", latest=len(MIGRATIONS))
 
 
 def not_set_up(place: str) -> UsageError:

@@ -26,6 +26,7 @@ from shunter.message import Parcel
 
 # The busy timeout is short, since we do the waiting ourselves, against a deadline.
 _WRITER_PRAGMAS = "PRAGMA busy_timeout = 20; PRAGMA journal_size_limit = 67108864;"
+_CHECKPOINT_PAGES = 1000  # SQLite's default.
 _OPENING_PATIENCE = 5.0
 _RENEWAL_PATIENCE = 0.02
 
@@ -167,7 +168,7 @@ class SqliteDatabase(Database):
     ) -> Iterator[Session]:
         if not self.exists():
             self.set_up()
-        with self._writing(timeout, durable, erasing) as session:
+        with self._writing(timeout, durable, erasing, "TRUNCATE" if erasing else None) as session:
             forget_statistics(session)
             for renewal in self.lock.renewals():
                 leases.extend(session, *renewal)
@@ -175,8 +176,15 @@ class SqliteDatabase(Database):
         if session.woken:
             self.wake(session.woken)
 
+    def restart_log(self, timeout: float) -> None:
+        """Copy the log into the file, so that the next commit starts it afresh."""
+        with self._writing(timeout, checkpoint="RESTART"):
+            pass
+
     @contextmanager
-    def _writing(self, timeout: float, durable: bool = True, erasing: bool = False) -> Iterator[Session]:
+    def _writing(
+        self, timeout: float, durable: bool = True, erasing: bool = False, checkpoint: str | None = None
+    ) -> Iterator[Session]:
         self.check_free()
         deadline = time.monotonic() + timeout
         connection = self._take_writer(timeout)
@@ -187,21 +195,28 @@ class SqliteDatabase(Database):
                     connection.execute("PRAGMA synchronous = NORMAL")
                 if erasing:
                     connection.execute("PRAGMA secure_delete = ON")
+                if checkpoint:
+                    connection.execute("PRAGMA wal_autocheckpoint = 0")
                 patiently(connection, "BEGIN IMMEDIATE", deadline)
-                yield SqliteSession(connection, self.clock())
+                session = SqliteSession(connection, self.clock())
+                yield session
+                if checkpoint:
+                    session.new_refs(1)  # The checkpoint must find a page to copy: see `sqlite_checkpoints`.
                 committing = True
                 connection.commit()
                 self.lock.clear_renewals()
-                if erasing:
-                    # The log still holds the old pages. This gives up if a reader is in the way.
+                if checkpoint:
+                    # After erasing, the log still holds the old pages. This gives up if a reader is in the way.
                     with suppress(sqlite3.OperationalError):
-                        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                        connection.execute(f"PRAGMA wal_checkpoint({checkpoint})").fetchall()
             finally:
                 connection.rollback()
                 if not durable:
                     connection.execute("PRAGMA synchronous = FULL")
                 if erasing:
                     connection.execute("PRAGMA secure_delete = FAST")
+                if checkpoint:
+                    connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
         except (sqlite3.Error, OSError) as error:
             sound = _is_busy(error)
             raise self.failure(error, outcome_unknown=committing) from error

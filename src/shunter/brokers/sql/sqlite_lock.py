@@ -1,7 +1,7 @@
 """Turns at SQLite's only writer.
 
 SQLite's own busy handler polls, and starves writers for seconds. A lock on a file of our own queues
-them in the kernel. It also keeps our writes and checkpoints apart, which SQLite before 3.51.3 needs.
+them in the kernel. It also keeps checkpoints apart: `sqlite_checkpoints` says why.
 """
 
 from __future__ import annotations
@@ -38,6 +38,9 @@ class WriteLock:
         self._pending: threading.Event | None = None
         self._wanted = False
         self._read = 0  # How much of the file `renewals` has read.
+
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
 
     def held_by_this_thread(self) -> bool:
         return _holders.get(self._path) == threading.get_ident()

@@ -56,6 +56,6 @@ def send_within(
         raise broker.database.failure(error) from error
 
 
-def plain_transaction(broker: SqlBroker, *, create: bool) -> AbstractContextManager[object]:
+def plain_transaction(broker: SqlBroker, *, create: bool, writing: bool) -> AbstractContextManager[object]:
     """The driver's connection, which commits on a clean exit. None of our tables is created."""
-    return of(broker).plain(create)
+    return of(broker).plain(create, writing)

@@ -12,8 +12,7 @@ from shunter.brokers import admission
 from shunter.brokers.sql import transactions
 from shunter.brokers.sql.postgres_pool import Connection
 from shunter.brokers.sql.transactions.postgres import PostgresTransaction, PostgresTransactions
-from shunter.brokers.sql.transactions.postgres_connection import AsyncHandlerConnection
-from shunter.brokers.sql.transactions.silence import Silence
+from shunter.brokers.sql.transactions.postgres_connection import AsyncHandlerConnection, Watch
 from shunter.config.model import Channel
 from shunter.connections import in_thread
 from shunter.errors import TransactionError
@@ -43,9 +42,11 @@ class AwaitedTransaction(PostgresTransaction):
                 await self._catch_up()
                 self._guard.over = True
             return await in_thread(partial(self._acknowledge, delivery))
-        except BaseException:
+        except BaseException as error:
             self._guard.over = True
             await in_thread(self.rollback)
+            if isinstance(error, Exception):
+                self.raise_outage()
             raise
 
     @property
@@ -53,8 +54,8 @@ class AwaitedTransaction(PostgresTransaction):
         self._guard.check()
         return self._lent
 
-    def _lend(self, real: Connection, silence: Silence) -> Any:
-        return AsyncHandlerConnection(real.pgconn, self._guard, silence, self._catch_up)
+    def _lend(self, real: Connection, watch: Watch) -> Any:
+        return AsyncHandlerConnection(real.pgconn, self._guard, watch, self._catch_up)
 
     def send(self, channel: Channel, parcels: Sequence[Parcel], delay: float) -> None:
         if self.connection.pgconn.pipeline_status:
@@ -69,6 +70,7 @@ class AwaitedTransaction(PostgresTransaction):
                 sends, self._noted = self._noted, []
                 await in_thread(partial(_each, sends))
         except BaseException as error:
+            self.raise_outage()
             # The handler was told that they were sent, and may catch this.
             self._guard.fault = TransactionError(f"What the handler sent could not be written: {error!r}")
             raise

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from shunter.brokers.port import BrokerTransaction
 from shunter.brokers.sql import entering, settling
@@ -14,14 +13,11 @@ from shunter.brokers.sql.database import Database, Session
 from shunter.brokers.sql.transactions.guard import Guard
 from shunter.config.model import Channel
 from shunter.connections import Borrowed
-from shunter.errors import BrokerError, Retry, Unsupported
+from shunter.errors import BrokerError, Retry, TransactionError, Unsupported
 from shunter.message import Delivery, Parcel
 
 if TYPE_CHECKING:
     from shunter.brokers.sql.broker import SqlBroker
-
-_log = logging.getLogger("shunter.sql")
-_PAUSE_AFTER_OUTAGE = 1.0
 
 
 class Transactions(ABC):
@@ -40,7 +36,7 @@ class Transactions(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def plain(self, create: bool) -> AbstractContextManager[object]: ...
+    def plain(self, create: bool, writing: bool) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -77,6 +73,23 @@ class HandlerTransaction(BrokerTransaction):
     def _free(self) -> None:
         """Roll back whatever is open, and give up whatever is held."""
 
+    @abstractmethod
+    def _is_outage(self, error: Exception) -> bool:
+        """Whether this error of the driver's is the database's fault, and not the handler's."""
+
+    def raise_outage(self) -> None:
+        """Raise `Retry` if an outage has undone the transaction, whatever the handler made of that."""
+        if isinstance(self._guard.fault, Retry):
+            raise self._guard.fault
+
+    def _fail(self, error: Exception, *, outcome_unknown: bool = False) -> NoReturn:
+        """End the attempt, as one of our own statements has failed."""
+        if self._is_outage(error):
+            self._guard.postpone(self._database.failure(error, outcome_unknown=outcome_unknown))
+        # A BrokerError would pass for an outage, though a deferred constraint fails on every attempt.
+        self._guard.fault = TransactionError(f"The transaction was undone. {self._database.failure(error)}")
+        raise self._guard.fault from error
+
     def _begin(self) -> None:
         with self._guard.turn:
             self._guard.check()
@@ -85,10 +98,9 @@ class HandlerTransaction(BrokerTransaction):
             try:
                 self._open()
             except (BrokerError, *self._errors) as error:  # type: ignore[misc]
-                # No fault of the message, which must not spend an attempt on it.
-                cause = error if isinstance(error, BrokerError) else self._database.failure(error)
-                _log.warning("A Transaction could not begin, and its message will be tried again: %s", cause)
-                self._guard.fail(Retry(_PAUSE_AFTER_OUTAGE))
+                self._guard.postpone(
+                    error if isinstance(error, BrokerError) else self._database.failure(error)
+                )
             self._begun = True
 
     def send(self, channel: Channel, parcels: Sequence[Parcel], delay: float) -> None:
@@ -98,7 +110,7 @@ class HandlerTransaction(BrokerTransaction):
                 with self._sending() as session:
                     entering.send_all(session, channel.name, parcels, delay)
             except self._errors as error:
-                self._guard.fail(self._database.failure(error))  # Some may have been written.
+                self._fail(error)  # Some may have been written.
             self._woken |= session.woken
 
     def commit(self, delivery: Delivery) -> bool:
@@ -117,8 +129,8 @@ class HandlerTransaction(BrokerTransaction):
                 committing = True
                 self._commit()
             except self._errors as error:
-                # If it did commit, the attempt that this error spends finds its message gone.
-                raise self._database.failure(error, outcome_unknown=committing) from error
+                # If it did commit, the worker that gives the message back finds it gone.
+                self._fail(error, outcome_unknown=committing)
             finally:
                 self.rollback()
         if self._woken:

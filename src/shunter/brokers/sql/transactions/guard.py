@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from typing import NoReturn
 
-from shunter.errors import TransactionError
+from shunter.errors import BrokerError, Retry, TransactionError
+
+_log = logging.getLogger("shunter.sql")
+_PAUSE_AFTER_OUTAGE = 1.0
 
 
 def ended_early() -> TransactionError:
@@ -37,6 +41,13 @@ class Guard:
         self.check()
         self.fault = fault
         raise fault
+
+    def postpone(self, outage: BrokerError) -> NoReturn:
+        """Fail for a fault of the database, on which the message must not spend an attempt."""
+        if not isinstance(self.fault, Retry):
+            _log.warning("A Transaction met an outage, and its message will be tried again: %s", outage)
+            self.fault = Retry(_PAUSE_AFTER_OUTAGE)
+        raise self.fault from outage
 
     def refuse(self, what: str) -> NoReturn:
         self.fail(

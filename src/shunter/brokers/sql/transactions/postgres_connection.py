@@ -7,16 +7,18 @@ handler to the next. All of psycopg's traffic goes through `wait`, which is wher
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
 from shunter.brokers.sql.transactions.guard import Guard, ended_early
-from shunter.brokers.sql.transactions.silence import Silence
+
+Steps: TypeAlias = Generator[Any, Any, Any]  # psycopg's steps of one exchange with the server.
+Watch: TypeAlias = Callable[[Steps], Steps]
 
 _TOKEN = re.compile(
     rb"""--[^\n\r]* | /\* | ; | [eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*"
@@ -103,26 +105,26 @@ class _Guarded:
 
 
 class HandlerConnection(_Guarded, psycopg.Connection[Any]):
-    def __init__(self, pgconn: PGconn, guard: Guard, silence: Silence) -> None:
+    def __init__(self, pgconn: PGconn, guard: Guard, watch: Watch) -> None:
         super().__init__(pgconn)
-        self.guard, self.cursor_factory, self._silence = guard, _Cursor, silence
+        self.guard, self.cursor_factory, self._watch = guard, _Cursor, watch
         self.prepare_threshold = None  # Its names for statements would clash with the last handler's.
 
     def wait(self, gen: Any, *args: Any, **keys: Any) -> Any:
         self._check()
-        return super().wait(self._silence.watch(gen), *args, **keys)
+        return super().wait(self._watch(gen), *args, **keys)
 
 
 class AsyncHandlerConnection(_Guarded, psycopg.AsyncConnection[Any]):
     def __init__(
-        self, pgconn: PGconn, guard: Guard, silence: Silence, catch_up: Callable[[], Awaitable[None]]
+        self, pgconn: PGconn, guard: Guard, watch: Watch, catch_up: Callable[[], Awaitable[None]]
     ) -> None:
         super().__init__(pgconn)
         self.guard, self.cursor_factory, self._catch_up = guard, _AsyncCursor, catch_up
-        self._silence, self.prepare_threshold = silence, None
+        self._watch, self.prepare_threshold = watch, None
 
     async def wait(self, gen: Any, *args: Any, **keys: Any) -> Any:
         self._check()
         await self._catch_up()
         self._check()
-        return await super().wait(self._silence.watch(gen), *args, **keys)
+        return await super().wait(self._watch(gen), *args, **keys)

@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any
 
-import psycopg
-
-from shunter.brokers.sql.database import Database
+from shunter.brokers.sql.database import Database, Session
+from shunter.brokers.sql.postgres_pool import NoAnswer
 from shunter.errors import BrokerError
 
 PATIENCE = 15.0
 
-# A pooler makes up the process id, and a handler can change the name.
 _AT_WORK = """SELECT 1 FROM pg_stat_activity
-    WHERE (pid = :pid OR application_name = :name) AND wait_event IS DISTINCT FROM 'ClientRead'"""
+    WHERE pid = :pid AND wait_event IS DISTINCT FROM 'ClientRead'"""
 
 
 class Silence:
-    def __init__(self, database: Database, application_name: str, pid: int) -> None:
+    def __init__(self, database: Database, pid: int, unblock: Callable[[Session], None]) -> None:
         self._database = database
-        self._backend = {"name": application_name, "pid": pid}
+        self._unblock = unblock  # Called for a statement that the server has been at for long.
+        self._pid = pid
 
     def watch(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """psycopg's steps of one exchange, which fail once the server is known to be doing nothing for it."""
@@ -40,7 +39,7 @@ class Silence:
                     idle, heard = [], time.monotonic()
                 elif time.monotonic() > heard + PATIENCE:
                     if idle and time.monotonic() > idle[0] + PATIENCE / 2:  # An answer may be on its way.
-                        raise psycopg.OperationalError("the connection has gone silent")
+                        raise NoAnswer("the connection has gone silent")
                     heard = time.monotonic()
                     threading.Thread(target=self._ask, args=(idle,), daemon=True).start()
                 waiting_for = steps.send(ready)
@@ -49,5 +48,7 @@ class Silence:
 
     def _ask(self, idle: list[float]) -> None:
         with suppress(BrokerError), self._database.read() as session:
-            if not session.rows(_AT_WORK, **self._backend):
+            if session.rows(_AT_WORK, pid=self._pid):
+                self._unblock(session)
+            else:
                 idle.append(time.monotonic())

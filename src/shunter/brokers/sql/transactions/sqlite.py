@@ -6,12 +6,12 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, cast
 
 from shunter.brokers.forks import refuse_inherited
 from shunter.brokers.port import SEND_TIMEOUT
-from shunter.brokers.sql import channels, entering, schema, upkeep
+from shunter.brokers.sql import channels, entering, schema, sqlite_checkpoints, upkeep
 from shunter.brokers.sql.database import Session
 from shunter.brokers.sql.sqlite import SqliteDatabase, patiently
 from shunter.brokers.sql.sqlite_pool import Pool
@@ -31,6 +31,8 @@ from shunter.message import Delivery, Parcel
 
 if TYPE_CHECKING:
     from shunter.brokers.sql.broker import SqlBroker
+
+_OUTAGES = ("disk is full", "disk I/O error", "is locked")  # Python 3.10 does not give the code.
 
 
 class SqliteTransactions(Transactions):
@@ -59,6 +61,8 @@ class SqliteTransactions(Transactions):
             raise another_database(channel)
         refuse_inherited(path)
         caller.join("the message")
+        if not isinstance(caller.driver, HandlerConnection):
+            sqlite_checkpoints.take_over(caller, path)
         with _session(self.database, caller.driver) as session, savepoint(caller):
             self._prepare(session, channel)
             entering.send_all(session, channel.name, parcels, delay)
@@ -82,15 +86,21 @@ class SqliteTransactions(Transactions):
             upkeep.declare(session, [channel], update=False)
 
     @contextmanager
-    def plain(self, create: bool) -> Iterator[object]:
+    def plain(self, create: bool, writing: bool) -> Iterator[object]:
         database = self.database
         if not create and not os.path.exists(database.path):
             raise UsageError(f"There is no database at {database.path}.")
         try:
             database.create_file(database.path)
-            with closing(database.connect()) as connection, connection:
-                connection.isolation_level = "IMMEDIATE"
-                yield connection
+            with ExitStack() as stack:
+                # A service's own file has no lock file, and gets none.
+                if writing and database.lock.exists():
+                    if not database.lock.acquire(SEND_TIMEOUT):
+                        raise database.too_slow()
+                    stack.callback(database.lock.release)
+                with closing(database.connect()) as connection, connection:
+                    connection.isolation_level = "IMMEDIATE"
+                    yield connection
         except sqlite3.Error as error:
             raise database.failure(error) from error
 
@@ -136,6 +146,9 @@ class _Transaction(HandlerTransaction):
         self._real = real = cast(Supervised, self._pool.take())
         patiently(real, "BEGIN IMMEDIATE", deadline)
         real.guard = self._guard
+
+    def _is_outage(self, error: Exception) -> bool:
+        return isinstance(error, OSError) or any(text in str(error) for text in _OUTAGES)
 
     def _sending(self) -> AbstractContextManager[Session]:
         return _session(self._database, self._lent.live())
