@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint faults bench lock
+.PHONY: demo test test-slow lint faults bench lock
 
 demo: .venv/product
 	$(BIN)/shunter demo
 
 test: .venv/tools
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+# Its files differ widely in length, so a process that has finished takes tests from the other.
+test-slow: .venv/tools
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,58 @@ SUPPORT = Path(__file__).parent / "support"
 pytest_plugins = [
     f"tests.support.{name}" for name in ("postgres", "rabbitmq", "sqs") if (SUPPORT / f"{name}.py").exists()
 ]
+
+TESTS = Path(__file__).parent
+# These kill processes, start servers or wait out real leases in most of their tests.
+SLOW_PATHS = (
+    "acceptance/test_frameworks.py",
+    "api/test_openapi.py",
+    "brokers/rabbitmq/test_cluster.py",
+    "brokers/rabbitmq/test_faults.py",
+    "brokers/rabbitmq/test_strict_node.py",
+    "cli/test_stories.py",
+    "deadletters/test_kills.py",
+    "dispatch/test_processes.py",
+    "dispatch/test_stopping.py",
+    "faults/",
+    "install/",
+    "operations/test_alerts.py",
+    "operations/test_endpoint.py",
+    "runtime/test_brake.py",
+    "transactions/test_crashes.py",
+    "web/test_serve.py",
+)
+SLOW_FIXTURES = {"browser", "pgbouncer_url", "postgres_cluster"}
+# Of the tests that use one of these two brokers, only those under its paths are quick.
+QUICK_ON = {
+    "rabbitmq": ("conformance/", "brokers/rabbitmq/test_consuming.py"),
+    "sqs": ("conformance/test_channels.py", "conformance/test_sending.py", "sqs/test_stubbed.py"),
+}
+
+
+def pytest_configure(config):
+    # A shell's background job ignores SIGQUIT and passes that on, so a server would never stop.
+    if not hasattr(config, "workerinput"):
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.path.relative_to(TESTS).as_posix()
+        if (
+            path.startswith(SLOW_PATHS)
+            or SLOW_FIXTURES.intersection(item.fixturenames)
+            or any(uses(item, broker) and not path.startswith(quick) for broker, quick in QUICK_ON.items())
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
+def uses(item, broker):
+    """By a fixture, or by a parameter from which a fixture chooses the broker."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = (broker, f"{broker}+store", f"on_{broker}")
+    return f"{broker}_server" in item.fixturenames or any(value in names for value in values)
 
 
 @pytest.fixture

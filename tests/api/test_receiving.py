@@ -61,6 +61,7 @@ def test_a_message_is_retried_failed_rejected_redriven_and_acknowledged_on_every
     eventually(lambda: not any(map(ok(api.get("/status"))["channels"]["kfz"].get, counts)))
 
 
+@pytest.mark.slow
 def test_the_message_of_a_client_that_vanished_comes_back_on_every_broker(serve, broker_url):
     api = serve(broker_url, kfz={"lease": "2s"})
     [id] = ok(api.post(BATCH, json=[{"body": "claim"}]))["ids"]

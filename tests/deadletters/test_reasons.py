@@ -108,6 +108,7 @@ def test_rejected_is_not_retried(on_sqlite):
     assert (letter.attempts, letter.detail) == (1, "customer deleted")
 
 
+@pytest.mark.slow
 def test_crashed_starts_afresh_after_a_redrive(project):
     project.write("shunter.yaml", "channels: {kfz: {lease: 1s}}")
     project.write(

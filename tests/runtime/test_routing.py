@@ -25,6 +25,7 @@ def bodies(app, channel):
     return [each.json() for each in app.peek(channel)]
 
 
+@pytest.mark.slow
 def test_routers_killed_again_and_again_leave_each_claim_in_exactly_one_place(project):
     project.write("shunter.yaml", RULES)
     app, chance = project.app(), random.Random(1)
