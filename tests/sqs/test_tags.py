@@ -43,6 +43,28 @@ def test_every_setting_is_found_by_the_channels_name_alone(broker, open_broker, 
     assert other.channel_names() == ["akte", "alt", "kfz", "orders"]
 
 
+def test_settings_are_kept_for_queues_that_others_made_under_our_names(broker, open_broker, boto, prefix):
+    for name in "neu", "neu-dead":
+        boto.create_queue(QueueName=prefix + name)
+    for version in 1, 2:
+        broker.declare([Channel("neu", version=version)], update=True)
+        assert open_broker().stored_settings([Channel("neu")]) == {"neu": Channel("neu", version=version)}
+
+
+def test_a_channel_whose_queue_was_deleted_has_no_settings(broker, boto, url_of):
+    boto.delete_queue(QueueUrl=url_of("kfz"))
+    assert broker.stored_settings([KFZ]) == {}
+
+
+@pytest.mark.slow
+def test_notices_outlive_a_change_of_fifo_where_a_queue_is_kept_just_for_tags(broker, prefix):
+    plain = Channel("neu", dead_letters=f"{prefix}failures", on_exhausted="dead")
+    broker.declare([plain], update=True)
+    broker.post_notice("a", {plain: "v1"}, 600)
+    broker.declare([replace(plain, fifo=True)], update=True)
+    assert (broker.stored_settings([plain])["neu"].fifo, broker.notices(plain)) == (True, {"a": "v1"})
+
+
 def test_only_settings_that_supersede_are_stored(broker, open_broker):
     other, second = open_broker(), replace(KFZ, version=2, max_size=200)
     broker.declare([second], update=True)

@@ -32,9 +32,7 @@ class Declaration:
     def run(self) -> None:
         queues, channel = self._queues, self._channel
         name, labelled = queues.name(channel), self._labelled()
-        stored = next(
-            (label.channel for queue, label in labelled if queues.stands_for(queue.name, label)), None
-        )
+        stored = next((label.channel for queue, label in labelled if queues.is_current(queue, label)), None)
         settings = channel if stored is None or (self._update and channel.supersedes(stored)) else stored
         queue = like = self._find(name)
         if queue is None:
@@ -142,7 +140,8 @@ class Declaration:
         self._require_empty(old)
         if not self._update:
             raise ConfigError(f'"{old.name}" is declared with another "fifo". Run "shunter apply".')
-        doomed = self._queues.made_for(old)
+        still_needed = self._queues.dead_name(self._channel), self._queues.places(old)[-1]
+        doomed = [queue for queue in self._queues.made_for(old) if queue.name not in still_needed]
         with erasing.closed_to_senders(self._api, doomed) as deadline:
             self._require_empty(old)
             if time.monotonic() > deadline:

@@ -167,10 +167,14 @@ class Queues:
         counts = label.role == "channel" or channel.queue
         return channel.name if counts and queue_name in self.places(channel) else None
 
+    def is_current(self, queue: Queue, label: Label) -> bool:
+        """Return whether a label holds its channel's settings, and is not left over from a deleted queue."""
+        return bool(self.stands_for(queue.name, label) or self.find(self.name(label.channel), fresh=True))
+
     def stored(self, channel: Channel) -> Channel | None:
         for queue in self._existing(self.places(channel)):
             label = self.tags.label(queue.address)
-            if label and self.stands_for(queue.name, label) == channel.name:
+            if label and label.channel.name == channel.name and self.is_current(queue, label):
                 return label.channel
         return None
 
