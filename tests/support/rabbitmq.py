@@ -43,6 +43,8 @@ ERLANG_FLAGS = (
     "-kernel inet_dist_use_interface {127,0,0,1} "
     "-rabbit channel_tick_interval 1000"  # How often "consumer_timeout" is checked.
 )
+# Before 3.12, a wait queue can stall in a failover until the node is back and this time has passed.
+CLUSTER_FLAGS = "-rabbit dead_letter_worker_publisher_confirm_timeout 5000"  # Not three minutes.
 
 
 def program(name):
@@ -66,10 +68,11 @@ def listens(port):
 class RabbitServer:
     """`settings` are more lines for rabbitmq.conf, and make the node a private one in any case.
 
-    `joins` is a running node, with which this one forms a cluster.
+    `joins` is a running node, with which this one forms a cluster. `flags` are for Erlang.
     """
 
-    def __init__(self, settings="", joins=None):
+    def __init__(self, settings="", joins=None, flags=""):
+        self._flags = flags
         self._settings = settings
         self._joins = joins
         self.url = None if settings else os.environ.get("SHUNTER_TEST_RABBITMQ")
@@ -169,7 +172,7 @@ class RabbitServer:
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(epmd),
-            "ERL_FLAGS": ERLANG_FLAGS,
+            "ERL_FLAGS": f"{ERLANG_FLAGS} {self._flags}",
             "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(distribution),
             "RABBITMQ_CTL_DIST_PORT_MIN": str(tool),
@@ -213,8 +216,8 @@ class RabbitCluster:
             "cluster_partition_handling = ignore\n"  # RabbitMQ's default. Stating it makes a node private.
         )
         with ExitStack() as stack:
-            first = stack.enter_context(RabbitServer(settings))
-            others = [RabbitServer(settings, joins=first) for _ in range(2)]
+            first = stack.enter_context(RabbitServer(settings, flags=CLUSTER_FLAGS))
+            others = [RabbitServer(settings, first, CLUSTER_FLAGS) for _ in range(2)]
             with ThreadPoolExecutor(2) as pool:
                 self.nodes = [first, *pool.map(stack.enter_context, others)]
             assert len(first.api.get("/nodes").json()) == 3

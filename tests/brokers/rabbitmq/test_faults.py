@@ -2,13 +2,12 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
 from shunter.brokers.rabbitmq import RabbitBroker, driver
-from shunter.errors import BrokerError, ConfigError, UnknownChannel
-from shunter.message import Parcel
+from shunter.errors import BrokerError, ChannelFull, ConfigError, UnknownChannel
 from shunter.outcomes import ACK, Requeue
 from tests.brokers.rabbitmq.tools import (
     FAILED,
@@ -17,45 +16,13 @@ from tests.brokers.rabbitmq.tools import (
     drain,
     fill,
     ids,
+    move_through,
     parcels,
     reader,
     take,
+    try_to_receive,
 )
 from tests.support.waiting import eventually
-
-
-def try_to_receive(consumer, limit=100):
-    with suppress(BrokerError):
-        return consumer.receive(limit)
-    return []
-
-
-def move_through(broker, channel, disturb):
-    """Send and receive 2,000 messages while `disturb` is called twice. The ids that were received."""
-    seen = set()
-
-    def send(prefix):
-        for start in range(0, 1000, 50):
-            batch = [Parcel(f"{prefix}{number}", b"{}") for number in range(start, start + 50)]
-
-            def sent(batch=batch):
-                batch[:] = [batch[index] for index in sorted(broker.send(channel, batch))]
-                return not batch
-
-            eventually(sent)
-
-    consumer = reader(broker, channel)
-    with ThreadPoolExecutor(2) as pool:
-        sending = pool.map(send, "ab")
-        for goal in (200, 900, 2000):
-            while len(seen) < goal:
-                batch = eventually(lambda: try_to_receive(consumer))
-                seen.update(ids(batch))
-                consumer.settle({ACK: batch})
-            if goal < 2000:
-                disturb()
-        list(sending)
-    return seen
 
 
 def test_cut_connections_under_load_lose_nothing(connect, proxy):
@@ -109,6 +76,16 @@ def test_a_reader_notices_swallowed_traffic_and_reconnects(broker, connect, prox
     assert ids(eventually(lambda: try_to_receive(consumer))) == ["m0"]
 
 
+def test_sends_to_a_full_queue_disturb_no_other_sender(broker):
+    full, roomy = declared(broker, max_length=1), declared(broker, "roomy", fifo=True)
+    eventually(lambda: broker.send(full, parcels(1)))
+    with ThreadPoolExecutor(3) as pool:
+        refused = pool.map(broker.send, [full] * 30, [parcels(2)] * 30)
+        assert [broker.send(roomy, parcels(300)) for _ in range(5)] == [{}] * 5
+    assert [type(error) for errors in refused for error in errors.values()] == [ChannelFull] * 60
+    eventually(lambda: len(broker._links[2]._connection.sessions) <= 4)
+
+
 def test_a_deleted_destination_is_reported_and_never_confirmed(broker, bare):
     channel, other = declared(broker), declared(broker, "other")
     consumer = reader(broker, channel)
@@ -128,7 +105,7 @@ def test_deleted_side_queues_are_made_again(broker, bare):
     consumer = reader(broker, channel)
     consumer.settle({Requeue(0.01): take(consumer)})
     held = take(consumer)
-    bare.channel.queue_delete("shunter.retry.250ms.kfz")
+    bare.channel.queue_delete("shunter.retry.max250ms.kfz")
     bare.channel.queue_delete("kfz-dead")
     consumer.settle({Requeue(0.01): held})
     consumer.settle({FAILED: take(consumer)})

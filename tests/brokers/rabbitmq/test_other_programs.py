@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from shunter.config.model import Channel
-from shunter.errors import ConfigError, InvalidMessage, MessageTooLarge, Unsupported
+from shunter.errors import ChannelFull, ConfigError, InvalidMessage, MessageTooLarge, Unsupported
 from shunter.message import Headers, Parcel
 from shunter.outcomes import ACK, Dead, Requeue, forwarded
 from tests.brokers.rabbitmq.tools import (
@@ -19,6 +19,7 @@ from tests.brokers.rabbitmq.tools import (
     fill,
     ids,
     parcels,
+    queues,
     reader,
     take,
     vhost_of,
@@ -38,10 +39,6 @@ ODD_HEADERS = {
     "nested": {"list": [1, "a"]},
     b"na\xefve": "x",
 }
-
-
-def queues(server, url):
-    return {queue["name"] for queue in server.api.get(f"/queues/{vhost_of(url)}").json()}
 
 
 def test_a_bare_client_reads_a_plain_message(broker, bare):
@@ -250,6 +247,15 @@ def test_an_existing_queue_is_adopted_only_when_asked(broker, bare):
     fill(broker, channel, 1)
     broker.delete(channel)
     assert bare.count("kfz") == 0
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_an_adopted_queue_at_the_limit_of_a_policy_is_full(broker, bare, rabbitmq_server, rabbitmq_url, kind):
+    policy = {"pattern": "theirs", "definition": {"max-length": 2, "overflow": "reject-publish"}}
+    rabbitmq_server.api.put(f"/policies/{vhost_of(rabbitmq_url)}/limit", json=policy).raise_for_status()
+    bare.declare("theirs", queue_type=kind)
+    channel = declared(broker, queue="theirs")
+    assert isinstance(eventually(lambda: broker.send(channel, parcels(1)))[0], ChannelFull)
 
 
 def test_a_channel_cannot_be_named_like_another_ones_dead_letter_queue(broker):

@@ -1,6 +1,5 @@
 """Stored settings and notices, and what `declare` does to a queue that exists."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -23,16 +22,11 @@ from tests.brokers.rabbitmq.tools import (
     reader,
     take,
     vhost_of,
+    write_former,
 )
 from tests.support.waiting import eventually
 
 KFZ, GLAS = Channel("kfz"), Channel("glas")
-
-
-def write_former(bare, queue, value):
-    """Store a value as release 0.1 does."""
-    bare.declare(queue, queue_type="classic", single_active_consumer=True)
-    bare.publish(queue, json.dumps(value).encode(), headers={"shunter-revision-1": 7}, delivery_mode=2)
 
 
 def test_every_field_but_the_broker_is_stored(broker, connect):

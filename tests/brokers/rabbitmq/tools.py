@@ -1,10 +1,13 @@
+import json
 import time
 import warnings
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pika
 
 from shunter.config.model import Channel
+from shunter.errors import BrokerError
 from shunter.message import Parcel
 from shunter.outcomes import ACK, Dead
 from tests.support.waiting import eventually
@@ -44,8 +47,18 @@ class BareClient:
             self.connection.close()
 
 
+def write_former(bare, queue, value):
+    """Store a value as release 0.1 does."""
+    bare.declare(queue, queue_type="classic", single_active_consumer=True)
+    bare.publish(queue, json.dumps(value).encode(), headers={"shunter-revision-1": 7}, delivery_mode=2)
+
+
 def vhost_of(url):
     return url.rpartition("/")[2]
+
+
+def queues(server, url):
+    return {queue["name"] for queue in server.api.get(f"/queues/{vhost_of(url)}").json()}
 
 
 def declared(broker, /, name="kfz", **settings):
@@ -88,6 +101,40 @@ def drain(broker, channel, count):
             assert consumer.settle({ACK: batch}) == []
             taken += batch
         return taken
+
+
+def try_to_receive(consumer, limit=100):
+    with suppress(BrokerError):
+        return consumer.receive(limit)
+    return []
+
+
+def move_through(broker, channel, disturb):
+    """Send and receive 2,000 messages while `disturb` is called twice. The ids that were received."""
+    seen = set()
+
+    def send(prefix):
+        for start in range(0, 1000, 50):
+            batch = [Parcel(f"{prefix}{number}", b"{}") for number in range(start, start + 50)]
+
+            def sent(batch=batch):
+                batch[:] = [batch[index] for index in sorted(broker.send(channel, batch))]
+                return not batch
+
+            eventually(sent)
+
+    consumer = reader(broker, channel)
+    with ThreadPoolExecutor(2) as pool:
+        sending = pool.map(send, "ab")
+        for goal in (200, 900, 2000):
+            while len(seen) < goal:
+                batch = eventually(lambda: try_to_receive(consumer))
+                seen.update(ids(batch))
+                consumer.settle({ACK: batch})
+            if goal < 2000:
+                disturb()
+        list(sending)
+    return seen
 
 
 def dead_letters(broker, channel, count=1):

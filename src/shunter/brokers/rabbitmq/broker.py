@@ -10,11 +10,12 @@ from shunter.brokers.port import SEND_TIMEOUT, Broker, Consumer, DeadQueue, Stat
 from shunter.brokers.rabbitmq import driver, notices
 from shunter.brokers.rabbitmq.consumer import RabbitConsumer
 from shunter.brokers.rabbitmq.dead import RabbitDeadQueue
+from shunter.brokers.rabbitmq.delays import RETRY_PREFIX, position
 from shunter.brokers.rabbitmq.fifo import FifoConsumer
 from shunter.brokers.rabbitmq.link import Link, Nodes
 from shunter.brokers.rabbitmq.publisher import Publisher
 from shunter.brokers.rabbitmq.sender import Sender, raise_first
-from shunter.brokers.rabbitmq.topology import OWN_PREFIX, RETRY_PREFIX, Topology, dead_queue_of, queue_of
+from shunter.brokers.rabbitmq.topology import OWN_PREFIX, Topology, dead_queue_of, queue_of
 from shunter.config.model import Channel
 from shunter.errors import SendError, Unsupported
 from shunter.message import Parcel
@@ -137,11 +138,11 @@ class RabbitBroker(Broker):
         if self._topology.ready(*retries):
             return True
         time.sleep(HANDOVER)
-        return any(map(self._has_work, channels))
+        return self._topology.ready(*retries) > 0 or any(map(self._has_work, channels))
 
     def purge(self, channel: Channel) -> int:
         queue = queue_of(channel)
-        queues = [*self._topology.catalog.read().wait_queues.get(queue, ()), queue]
+        queues = [*sorted(self._topology.catalog.read().wait_queues.get(queue, ()), key=position), queue]
         return sum(
             self._topology.request("queue_purge", name).message_count
             for name in queues

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pika
@@ -31,8 +31,19 @@ _STAMPS = frozenset(
 _ROUTING = frozenset(["CC", "BCC"])  # The broker would read them as more destinations.
 _SPECIAL = _STAMPS | _ROUTING
 _STAMP_ROOM = 3000
+_STOP_ROOM = 900  # For the `x-death` entry of each further wait queue.
 _PERSISTENT = 2
 _refs = count(1)
+
+
+class Wait(NamedTuple):
+    """How long a message stays in its first wait queue, and the headers that lead it through the others."""
+
+    seconds: float
+    route: dict[str, str]
+
+
+NO_WAIT = Wait(0.0, {})
 
 
 class Outgoing(pika.BasicProperties):
@@ -51,7 +62,7 @@ def encode(
     parcel: Parcel,
     frame_max: int,
     entered: float | None,
-    delay: float = 0.0,
+    wait: Wait = NO_WAIT,
     lost: int = 0,
     due: float | None = None,
     fifo: bool = False,
@@ -72,7 +83,7 @@ def encode(
         if isinstance(parcel, DeadLetter):
             ours[REF] = str(uuid7())
         try:
-            message = Outgoing(_properties(parcel, ours, originals, delay), parcel.body)
+            message = Outgoing(_properties(parcel, ours, originals, wait), parcel.body)
         except foreign.UNENCODABLE as error:
             raise InvalidMessage(
                 "RabbitMQ cannot carry this message's headers. A name must be text of at most 255 bytes."
@@ -83,7 +94,7 @@ def encode(
         if size - sum(len(value.encode()) for value in ours.values()) > room * 3 // 4:
             if not isinstance(parcel, DeadLetter):
                 break
-        elif size <= room:
+        elif size <= room - _STOP_ROOM * len(wait.route):
             return message
         shorter = wire.shortened(shorter)
     raise MessageTooLarge(
@@ -95,26 +106,26 @@ def encode_anyhow(
     parcel: Parcel,
     frame_max: int,
     entered: float | None,
-    delay: float = 0.0,
+    wait: Wait = NO_WAIT,
     lost: int = 0,
     due: float | None = None,
 ) -> Outgoing:
     """For a retry or a dead letter, which has nowhere else to go. What does not fit moves into the body."""
     with suppress(Refused):
-        return encode(parcel, frame_max, entered, delay, lost, due)
+        return encode(parcel, frame_max, entered, wait, lost, due)
     headers = {**parcel.headers, **wire.record(parcel, entered, lost, due), wire.ID: parcel.id}
     if parcel.type is not None:
         headers[wire.TYPE] = parcel.type
     packed = msgspec.json.encode(headers)
     bare = Parcel(str(uuid7()), b"", timestamp=parcel.timestamp)
-    return Outgoing(_properties(bare, {PACKED: str(len(packed))}, None, delay), packed + parcel.body)
+    return Outgoing(_properties(bare, {PACKED: str(len(packed))}, None, wait), packed + parcel.body)
 
 
 def _properties(
     parcel: Parcel,
     ours: dict[str, str],
     originals: tuple[dict[Any, Any], dict[Any, Any]] | None,
-    delay: float,
+    wait: Wait,
 ) -> pika.BasicProperties:
     headers: dict[Any, Any] = {**parcel.headers, **ours}
     properties = pika.BasicProperties(None, None, headers, _PERSISTENT)
@@ -127,8 +138,9 @@ def _properties(
         properties.type = parcel.type
     else:
         headers[wire.TYPE] = parcel.type
-    if delay:
-        properties.expiration = str(int(delay * 1000) + 1)
+    if wait.seconds:
+        properties.expiration = str(int(wait.seconds * 1000) + 1)
+        headers.update(wait.route)
     if originals:
         _restore(properties, headers, parcel, *originals)
     if not _SPECIAL.isdisjoint(headers):

@@ -188,7 +188,7 @@ class RabbitConsumer(Consumer):
         return crowded
 
     def _expects_more(self, feed: Feed) -> bool:
-        return feed.session.catch_up(feed.queue) > 0 and feed.prefetch > 0
+        return feed.prefetch > 0 and feed.may_have_more()
 
     def _accept(self, feed: Feed, arrivals: list[Arrival], now: float) -> list[Delivery]:
         """The arrivals that are fit to hand out. The others are parked, renewed or buried."""

@@ -90,6 +90,12 @@ class Feed:
         tags = [*self.held, *(method.delivery_tag for method, _, _ in self.arrived.copy())]
         return sum(tag > self._earlier_tags for tag in tags) < self.prefetch
 
+    def may_have_more(self) -> bool:
+        """Let what the queue has sent arrive, and tell whether more is ready or it cannot say."""
+        ready, consumers = self.session.catch_up(self.queue)
+        # A queue that does not count our consumer is between two leaders, and counts nothing.
+        return ready > 0 or (self.prefetch > 0 and not consumers)
+
     def subscribe(self, prefetch: int) -> None:
         def start(channel: DriverChannel, done: Done) -> None:
             self._cancel(channel)
@@ -142,7 +148,7 @@ class Feed:
     def _let_arrive(self) -> None:
         """Messages that a cancellation overtakes are taken back by the broker, and counted."""
         deadline = time.monotonic() + 2
-        while self.has_room() and self.session.catch_up(self.queue) and time.monotonic() < deadline:
+        while self.has_room() and self.session.catch_up(self.queue)[0] and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def _cancel(self, channel: DriverChannel) -> None:

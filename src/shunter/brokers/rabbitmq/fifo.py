@@ -60,7 +60,7 @@ class FifoConsumer(RabbitConsumer):
 
     def _expects_more(self, feed: Feed) -> bool:
         # A consumer that has never been sent anything is standing by for another.
-        return not feed.held and feed.session.catch_up(feed.queue) > 0 and feed.last_tag > 0
+        return not feed.held and feed.may_have_more() and feed.last_tag > 0
 
     def _needs_renewal(self, returns: int | None) -> bool:
         return False

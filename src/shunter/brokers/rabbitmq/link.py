@@ -158,13 +158,13 @@ class Session:
             reply = self.request("queue_declare", queue, passive=True)
             # A quorum queue that is too busy to answer within 250 ms is reported as empty.
             if reply.message_count or reply.consumer_count or time.monotonic() - asked < 0.25:
-                break
-        return reply.message_count, reply.consumer_count
+                return reply.message_count, reply.consumer_count
+        raise BrokerError(f'{self.connection.address} cannot count the queue "{queue}" just now.')
 
-    def catch_up(self, queue: str) -> int:
-        """Let what the queue has already sent to this session arrive, and count what is still ready."""
+    def catch_up(self, queue: str) -> tuple[int, int]:
+        """Let what the queue has already sent to this session arrive, and then `count`."""
         # The first answer overtakes those messages. The second cannot.
-        return max(self.count(queue)[0], self.count(queue)[0])
+        return max(self.count(queue), self.count(queue))
 
     def close(self) -> None:
         """Whatever it holds goes back to its queue."""

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from shunter.brokers.admission import misfits, missing_queue
 from shunter.brokers.port import SEND_TIMEOUT
-from shunter.brokers.rabbitmq.codec import Outgoing, encode, encode_anyhow
+from shunter.brokers.rabbitmq.codec import NO_WAIT, Outgoing, Wait, encode, encode_anyhow
+from shunter.brokers.rabbitmq.delays import backoff_route, delay_route
 from shunter.brokers.rabbitmq.publisher import Publisher
-from shunter.brokers.rabbitmq.topology import Topology, dead_queue_of, queue_of, wait_queue_of
+from shunter.brokers.rabbitmq.topology import Topology, dead_queue_of, queue_of
 from shunter.config.model import Channel
 from shunter.errors import BrokerError, ChannelFull, SendError, UnknownChannel, Unsupported
 from shunter.message import Delivery, Parcel
@@ -18,6 +19,7 @@ from shunter.outcomes import Dead, died
 
 T = TypeVar("T")
 Errors = dict[int, SendError]
+Copy = tuple[Delivery, float | None, float | None]
 
 LONGEST_DELAY = 3649 * 86400.0  # An `expiration` must be under ten years.
 
@@ -36,28 +38,27 @@ class Sender:
             return errors
         entered = time.time() + delay
 
-        def encoded(parcel: Parcel, frame_max: int) -> Outgoing:
-            return encode(parcel, frame_max, entered, delay and _until(entered), fifo=channel.fifo)
+        def encoded(parcel: Parcel, frame_max: int, wait: Wait = NO_WAIT) -> Outgoing:
+            return encode(parcel, frame_max, entered, wait, fifo=channel.fifo)
 
         if delay:
             failed = self._send_later(channel, fitting, encoded, delay, timeout)
         else:
-            failed = self._publisher.publish(queue_of(channel), fitting, encoded, timeout)
+            failed = self._publisher.publish(queue_of(channel), fitting, encoded, timeout, channel.fifo)
         return errors | _renumbered(failed, len(parcels), errors) if errors else failed
 
     def put_back(
         self,
         channel: Channel,
-        copies: Sequence[tuple[Delivery, float | None, float | None]],
+        copies: Sequence[Copy],
         delay: float = 0.0,
         awaited: bool = True,
     ) -> Errors:
         """Publish the successors of deliveries, each with when it entered the channel and when it is due."""
         delay = min(delay, LONGEST_DELAY)
-        end = time.time() + delay
 
-        def encoded(copy: tuple[Delivery, float | None, float | None], frame_max: int) -> Outgoing:
-            return encode_anyhow(copy[0], frame_max, copy[1], delay and _until(end), copy[0].lost, copy[2])
+        def encoded(copy: Copy, frame_max: int, wait: Wait = NO_WAIT) -> Outgoing:
+            return encode_anyhow(copy[0], frame_max, copy[1], wait, copy[0].lost, copy[2])
 
         if delay:
             return self._wait(channel, copies, encoded, delay, awaited, SEND_TIMEOUT)
@@ -85,7 +86,7 @@ class Sender:
         self,
         channel: Channel,
         parcels: Sequence[Parcel],
-        encoded: Callable[[Parcel, int], Outgoing],
+        encoded: Callable[[Parcel, int, Wait], Outgoing],
         delay: float,
         timeout: float,
     ) -> Errors:
@@ -106,21 +107,28 @@ class Sender:
         self,
         channel: Channel,
         items: Sequence[T],
-        encoded: Callable[[T, int], Outgoing],
+        encoded: Callable[[T, int, Wait], Outgoing],
         delay: float,
         awaited: bool,
         timeout: float,
     ) -> Errors:
-        queue = wait_queue_of(channel, delay, awaited)
+        start = time.monotonic()
+        route = (backoff_route if awaited else delay_route)(queue_of(channel), delay)
         try:
-            self._topology.make_wait_queue(channel, queue)
-        except BrokerError as error:
-            return dict.fromkeys(range(len(items)), BrokerError(str(error)))
+            self._topology.make_route(channel, route)
+        except SendError as error:
+            return dict.fromkeys(range(len(items)), _before_sending(error))
+        # Part of the delay may have gone on making its queues.
+        stop, end = route.entry(time.monotonic() - start)
+        headers = route.headers
+
+        def waiting(item: T, frame_max: int) -> Outgoing:
+            return encoded(item, frame_max, Wait(max(start + end - time.monotonic(), 0.001), headers))
 
         def remake() -> None:
-            self._topology.make_wait_queue(channel, queue, again=True)
+            self._topology.make_route(channel, route, again=True)
 
-        return self._publish_or_remake(queue, items, encoded, remake, timeout)
+        return self._publish_or_remake(stop.queue, items, waiting, remake, timeout)
 
     def _publish_or_remake(
         self,
@@ -137,16 +145,16 @@ class Sender:
             return errors
         try:
             remake()
-        except BrokerError as error:
-            return errors | dict.fromkeys(returned, error)
+        except SendError as error:
+            return errors | dict.fromkeys(returned, _before_sending(error))
         failed = self._publisher.publish(queue, [items[index] for index in returned], encoded, timeout)
         others = {index: error for index, error in errors.items() if not isinstance(error, UnknownChannel)}
         return others | {returned[index]: error for index, error in failed.items()}
 
 
-def _until(end: float) -> float:
-    """What is left of a delay, part of which may have gone on making its wait queue."""
-    return max(end - time.time(), 0.001)
+def _before_sending(error: SendError) -> SendError:
+    """Whatever is unknown about the catalog or a queue, no message has been stored."""
+    return BrokerError(str(error)) if isinstance(error, BrokerError) else error
 
 
 def _renumbered(failed: Errors, total: int, left_out: Errors) -> Errors:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from shunter.brokers.admission import missing_queue
 from shunter.brokers.rabbitmq import catalog
 from shunter.brokers.rabbitmq.catalog import Catalog, Listing
-from shunter.brokers.rabbitmq.link import PRECONDITION_FAILED, Declined, Link
+from shunter.brokers.rabbitmq.delays import DELAY_PREFIX, Route, Stop
+from shunter.brokers.rabbitmq.link import NOT_FOUND, PRECONDITION_FAILED, Declined, Link
 from shunter.brokers.rabbitmq.locked import QUORUM, LockedQueue
 from shunter.brokers.rabbitmq.publisher import Publisher
 from shunter.brokers.rabbitmq.register import FormerRegister, Register
@@ -21,9 +24,9 @@ from shunter.errors import ConfigError, Unsupported
 T = TypeVar("T")
 
 OWN_PREFIX = "shunter."
-RETRY_PREFIX = "shunter.retry."
 DEAD_EXCHANGE = "shunter.dead"
 
+_TRUST_BINDINGS = 5.0  # For so many seconds. A send notices only the loss of its first wait queue.
 _SAFE_HANDOVER = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
 
 
@@ -38,16 +41,6 @@ def dead_queue_of(channel: Channel) -> str:
 def head_queues_of(channel: Channel) -> tuple[str, str]:
     """The register for the attempts of a FIFO channel's first message, and the former one."""
     return f"shunter.attempts.{queue_of(channel)}", f"shunter.head.{queue_of(channel)}"
-
-
-def wait_queue_of(channel: Channel, delay: float, awaited: bool) -> str:
-    """A message leaves a queue only from its head, so only like delays share one.
-
-    A backoff has jitter anyway, and shares with those up to twice as long. Other delays differ by 9%.
-    """
-    steps = 1 if awaited else 8
-    longest = 250 * 2 ** (math.ceil(math.log2(max(delay * 4, 1)) * steps) / steps)
-    return f"{RETRY_PREFIX if awaited else 'shunter.wait.'}{longest:.0f}ms.{queue_of(channel)}"
 
 
 def _arguments(channel: Channel) -> dict[str, Any]:
@@ -68,6 +61,7 @@ class Topology:
         self._publisher = publisher
         self.catalog = Catalog(*self.registers(catalog.QUEUE, catalog.FORMER_QUEUE, Listing))
         self._wait_queues: set[str] = set()
+        self._bound: dict[tuple[str, str], float] = {}  # When we last saw that a stop leads to the next.
 
     def locked(self, queue: str) -> LockedQueue:
         return LockedQueue(self.link, self._publisher, queue)
@@ -132,22 +126,48 @@ class Topology:
             self.request("queue_bind", name, DEAD_EXCHANGE, channel.name)
         return missing
 
-    def make_wait_queue(self, channel: Channel, name: str, *, again: bool = False) -> None:
-        if name in self._wait_queues and not again:
-            return
+    def make_route(self, channel: Channel, route: Route, *, again: bool = False) -> None:
+        if again or not self._wait_queues.issuperset(stop.queue for stop in route.stops):
+            self._make_stops(channel, route)
+            self._bound.clear()
+        try:
+            for stop, following in pairwise(route.stops):
+                self._bind(stop, following)
+        except Declined as error:
+            if again or error.code != NOT_FOUND:
+                raise
+            self.make_route(channel, route, again=True)
+
+    def _make_stops(self, channel: Channel, route: Route) -> None:
         queue = queue_of(channel)
+        known = self.catalog.read().wait_queues.get(queue, frozenset())
+        # A queue is listed only once it is saved, so one that another process has just made counts as new.
+        new = {stop for stop in route.stops if stop.queue not in known or self.count(stop.queue) is None}
+        if new and any(name.startswith(DELAY_PREFIX) for name in known):
+            # This channel's delays vary, and one wait does for any number of queues.
+            new |= {stop for stop in route.neighbours if stop.queue not in known}
+        for stop in new.union(route.stops):
+            if stop.target is None:
+                self.request("exchange_declare", stop.queue, "headers", durable=True)
+            if stop in new:
+                self._make(stop.queue, QUORUM | _SAFE_HANDOVER | stop.arguments)
 
         def listed(now: Listing) -> Listing:
-            names = now.wait_queues.get(queue, frozenset()) | {name}
+            names = now.wait_queues.get(queue, frozenset()) | {stop.queue for stop in new}
             return replace(now, wait_queues=now.wait_queues | {queue: names})
 
-        # It is listed only once it is saved, so one that another process has just made counts as new.
-        if name not in self.catalog.read().wait_queues.get(queue, ()) or self.count(name) is None:
-            handover = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-            self._make(name, QUORUM | _SAFE_HANDOVER | handover)
+        if new:
             wait_until_saved()
             self.catalog.update(listed)
-        self._wait_queues.add(name)
+            if self.count(queue) is None:  # The channel is being deleted, which is why they were missing.
+                raise missing_queue(channel.name)
+        self._wait_queues.update(stop.queue for stop in new.union(route.stops))
+
+    def _bind(self, stop: Stop, following: Stop) -> None:
+        now, pair = time.monotonic(), (stop.queue, following.queue)
+        if now - self._bound.get(pair, -math.inf) > _TRUST_BINDINGS:
+            self.request("queue_bind", following.queue, stop.queue, "", {stop.header: following.label})
+            self._bound[pair] = now
 
     def delete(self, channel: Channel) -> None:
         """Queues that are not ours are emptied and left standing.
@@ -165,9 +185,12 @@ class Topology:
         for name, is_ours in ours.items():
             if is_ours and self.create:
                 self.request("queue_delete", name)
+                if name.startswith(DELAY_PREFIX):
+                    self.request("exchange_delete", name)
             elif self.count(name) is not None:
                 self.request("queue_purge", name)
         self._wait_queues -= ours.keys()
+        self._bound.clear()
         if self.create:
             self.catalog.remove(channel.name, queue, ours)
 
