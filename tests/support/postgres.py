@@ -51,7 +51,10 @@ class _Server:
         self._process = None
 
     def __enter__(self):
-        self.start()
+        with ExitStack() as unless_started:
+            unless_started.push(self)
+            self.start()
+            unless_started.pop_all()
         return self
 
     def __exit__(self, *_):
