@@ -6,11 +6,22 @@ TYPE_CHECKING = False  # Importing `typing` would slow down `shunter --help`.
 if TYPE_CHECKING:
     from shunter.app import App
     from shunter.dispatch.transaction import Transaction
-    from shunter.errors import Reject, Retry, ShunterError
+    from shunter.errors import Reject, Retry, ShunterError, Unavailable
     from shunter.idempotency import forget, once
     from shunter.message import DeadLetter, Message
 
-__all__ = ["App", "DeadLetter", "Message", "Reject", "Retry", "ShunterError", "Transaction", "forget", "once"]
+__all__ = [
+    "App",
+    "DeadLetter",
+    "Message",
+    "Reject",
+    "Retry",
+    "ShunterError",
+    "Transaction",
+    "Unavailable",
+    "forget",
+    "once",
+]
 
 _HOMES = {
     "App": "app",
@@ -20,6 +31,7 @@ _HOMES = {
     "Retry": "errors",
     "ShunterError": "errors",
     "Transaction": "dispatch.transaction",
+    "Unavailable": "errors",
     "forget": "idempotency",
     "once": "idempotency",
 }

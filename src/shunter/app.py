@@ -20,7 +20,7 @@ from shunter.config.check import check
 from shunter.config.load import from_keys, load
 from shunter.config.model import Channel, Config, Router, Rule
 from shunter.durations import seconds
-from shunter.errors import ConfigError, UsageError
+from shunter.errors import ConfigError, UsageError, did_you_mean
 from shunter.parcels import Duration, for_one_commit, new_parcels, parcel_stream
 from shunter.sender import Sender
 
@@ -209,13 +209,23 @@ class App:
 
         return DeadLetters(self.brokers, channel)
 
-    def apply(self, *, by: str | None = None) -> None:
-        """Write the declared channels, with their settings, to their brokers."""
-        from shunter.assembly import check_rules
+    def apply(self, *, reset: Collection[str] = (), by: str | None = None) -> list[str]:
+        """Store the declared channels' settings on their brokers, even older ones, and say what stays as it was.
 
-        check_rules(self.config)
-        self.brokers.declare(update=True)
-        self._record("apply", "", by, f"{len(self.config.channels)} channels")
+        What the file does not state is reset only for the channels that this app reads, and those in `reset`.
+        """
+        from shunter.assembly import channels_read, check_rules
+        from shunter.operations.settings import kept_text, store_settings
+
+        config, reset = self.config, [reset] if isinstance(reset, str) else reset
+        check_rules(config)
+        for name in reset:
+            if name not in config.channels:
+                raise UsageError(f'"{name}" is not in the rules file.{did_you_mean(name, config.channels)}')
+        reads = channels_read(config, self.handlers) | set(reset)
+        revisions = store_settings(self.brokers, config, reads, applying=True, by=by)
+        self._record("apply", "", by, f"{len(config.channels)} channels")
+        return [kept_text(revision, applying=True) for revision in revisions if revision.kept]
 
     def pause(self, channel: str, *, by: str | None = None) -> None:
         """Stop delivery in every worker, within a second. Sending goes on."""
@@ -354,7 +364,7 @@ class App:
         if isinstance(declared, Channel):
             check(replace(self.config, channels={declared.name: declared}, routers={}))
         own[declared.name] = declared
-        self.brokers.config = replace(self.config, **{f"{what}s": {**existing, declared.name: declared}})
+        self.brokers.adopt(replace(self.config, **{f"{what}s": {**existing, declared.name: declared}}))
 
     def _decorator(self, channel: str, **options: Any) -> Callable[[Function], Function]:
         from shunter.dispatch.handler import Handler, check_beside

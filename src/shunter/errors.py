@@ -100,6 +100,14 @@ class Retry(Exception):
         self.after = after
 
 
+class Unavailable(Exception):
+    """Raise this in a handler when something that it needs is down. The channel waits, and spends no attempt."""
+
+    def __init__(self, why: str = "", after: float | timedelta | str | None = None) -> None:
+        super().__init__(why)
+        self.after = after
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, with its leading space, or nothing if no name is close."""
     from difflib import get_close_matches

@@ -53,6 +53,14 @@ class Requeue(Struct, frozen=True, cache_hash=True):
         return self.error is not None or self.lost is not None
 
 
+class Outage(Requeue, frozen=True, cache_hash=True):
+    """A dependency of the handler is down. To a broker this is a `Requeue`, and to the brake a signal."""
+
+    cause: str = ""
+    declared: bool = False  # The handler raised `Unavailable`.
+    pause: float = 0.0  # How long it asked the channel to wait.
+
+
 class Dead(Struct, frozen=True, cache_hash=True):
     """Make a dead letter. `cause` is one short line that like failures share, for grouping them."""
 
@@ -74,6 +82,11 @@ RELEASE = Requeue()
 def add(settlement: Settlement, outcome: Outcome, deliveries: Sequence[Delivery]) -> None:
     if deliveries:
         settlement.setdefault(outcome, []).extend(deliveries)
+
+
+def is_refusal(outcome: Outcome) -> bool:
+    """Whether no rule or handler took the message, or its body did not fit."""
+    return isinstance(outcome, Dead) and outcome.reason in ("no-route", "ambiguous", "no-receiver", "invalid")
 
 
 def unknown_outcome(outcome: NoReturn) -> NoReturn:
@@ -99,6 +112,20 @@ def with_failure(message: Parcel, error: str | None, now: float, started_in: str
     return "".join(lines)
 
 
+def _without_repeat(message: Parcel, note: str | None) -> Parcel:
+    """Of a run of notes that agree up to the colon, only the first and the latest are kept."""
+    if note is None or message.failures.count("\n") < 2:
+        return message
+    *others, latest = message.errors
+    if {kind_of(each.error) for each in (others[-1], latest)} != {kind_of(note)}:
+        return message
+    return replace(message, failures="".join(map(as_line, others)))
+
+
+def kind_of(failure: str) -> str:
+    return failure.partition(": ")[0]
+
+
 def requeued(delivery: Delivery, outcome: Requeue, now: float) -> Delivery:
     """The delivery as its next receiver must see it."""
     text, started_in = outcome.error or outcome.note, None
@@ -110,7 +137,7 @@ def requeued(delivery: Delivery, outcome: Requeue, now: float) -> Delivery:
     return replace(
         delivery,
         attempt=delivery.attempt + (outcome.error is not None),
-        failures=with_failure(delivery, text, now, started_in),
+        failures=with_failure(_without_repeat(delivery, outcome.note), text, now, started_in),
         lost=delivery.lost if outcome.lost is None else outcome.lost,
         remaining=delivery.remaining if outcome.remaining is None else outcome.remaining,
     )

@@ -24,7 +24,7 @@ class Sender:
 
     def deliver(self, name: str, parcels: Sequence[Parcel], delay: Duration | None) -> dict[int, SendError]:
         """The error of each parcel that was not confirmed, by index."""
-        channel = self._brokers.sendable(name)
+        channel = self._brokers.admitting(self._brokers.sendable(name), parcels)
         wait = 0.0 if delay is None else delay_for(channel, delay)
         errors = self._brokers.of(channel).send(channel, parcels, delay=wait)
         if errors and any(isinstance(error, Refused) for error in errors.values()):
@@ -34,7 +34,7 @@ class Sender:
     def send_within(
         self, connection: object, name: str, parcels: Sequence[Parcel], delay: Duration | None
     ) -> list[str]:
-        channel = self._brokers.channel(name)  # Declaring it here might wait for the caller's own lock.
+        channel = self._brokers.declared(name)  # Declaring it here might wait for the caller's own lock.
         self._brokers.of(channel).send_within(connection, channel, parcels, delay_for(channel, delay))
         return [parcel.id for parcel in parcels]
 

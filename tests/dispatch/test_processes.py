@@ -3,7 +3,6 @@
 import os
 import signal
 from collections import Counter
-from textwrap import dedent
 
 import pytest
 
@@ -84,78 +83,6 @@ def test_a_message_that_kills_its_worker_dies_alone(project, given, request, bro
         assert crashes <= 8
     assert set(project.lines("finished")) == {f"{number} 1" for number in range(50) if number != 25}
     assert [(each.reason, each.body) for each in app.dead_letters("kfz")] == [("crashed", b"25")]
-
-
-def test_a_suspect_runs_with_nothing_else_in_its_process(project, given):
-    handlers = """
-        busy = []
-
-        @app.handler("other", concurrency=4)
-        def neighbour(number: int):
-            busy.append(number)
-            time.sleep(0.01)
-            busy.remove(number)
-
-        @app.handler("kfz")
-        def handle(message: Message):
-            for _ in range(10):
-                note("company", f"{message.lost} {len(busy)}")
-                time.sleep(0.005)
-            os._exit(1)
-        """
-    app = given("{lease: 500ms}", 1, handlers)
-    app.send_many("other", range(20_000))
-    project.start("run", "team:app", "--workers", "1")
-    eventually(lambda: app.status()["kfz"].dead == 1)
-    assert {line for line in project.lines("company") if line[0] >= "2"} == {"2 0", "3 0", "4 0"}
-
-
-def make_suspects(app, *channels):
-    """As if their messages had been in two crashes."""
-    with app.brokers.default.database.write() as session:
-        session.run("UPDATE shunter_deliveries SET lost = 2 WHERE channel IN :names", names=channels)
-
-
-def test_a_slow_suspect_stays_alone_and_no_other_is_blamed_for_its_crash(project, given):
-    handlers = """
-        @app.handler("kfz")
-        def handle(message: Message):
-            note("events", "began")
-            time.sleep(2)
-            os._exit(1)
-
-        @app.handler("other")
-        def neighbour(message: Message):
-            note("events", "company")
-            wait_for("never")
-        """
-    app = given("{}", 1, handlers)
-    app.send("other", "innocent", delay="1h")
-    make_suspects(app, "kfz", "other")
-    gate = """
-        from shunter.runtime.pump import Pump
-        take = Pump._take
-
-        def in_turn(pump, limit):
-            if pump.channel.name == "other":
-                note("looking", "")
-                wait_for("sent")
-            else:
-                wait_for("looking")
-            take(pump, limit)
-            note("taken", "")
-
-        Pump._take = in_turn
-        """
-    project.write("gated.py", "from team import *\n" + dedent(gate))
-    worker = project.start("run", "gated:app")
-    eventually(lambda: project.lines("taken"))
-    with app.brokers.default.database.write() as session:
-        session.run("UPDATE shunter_deliveries SET visible_at = 0 WHERE channel = 'other'")
-    project.write("sent", "")
-    assert worker.wait() == 1
-    assert project.lines("events") == ["began"]
-    assert [each.lost for each in app.peek("other")] == [2]
 
 
 def test_leases_renew_under_a_busy_handler_so_each_message_runs_once(project, given):
@@ -279,7 +206,7 @@ def test_a_process_that_a_handler_forks_can_be_terminated(project, given):
 def test_a_worker_whose_own_thread_dies_exits_instead_of_idling(project, given):
     handlers = """
         from shunter.runtime.worker import Worker
-        Worker._keep_leases = lambda self: 1 / 0
+        Worker._keep_leases = lambda self, broker: 1 / 0
         app.handler("kfz")(lambda number: None)
         """
     given("{}", 0, handlers)

@@ -6,20 +6,6 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 
-def test_a_crowd_of_suspects_is_not_taken_again_and_again(make_app, monkeypatch):
-    monkeypatch.setattr("shunter.runtime.quarantine._TURN", 0.0)
-    monkeypatch.setattr("shunter.runtime.quarantine._PAUSE_BETWEEN_TURNS", 0.0)
-    app = make_app(inbox={}, kfz={}, other={})
-    app.router("all", source="inbox", rules=[{"to": "kfz"}])
-    app.handler("other")(lambda body: None)
-    app.send_many("inbox", range(40))
-    with app.brokers.default.database.write() as session:
-        session.run("UPDATE shunter_deliveries SET lost = 2")
-    counts = app.run(until_idle=True)
-    assert counts["done"] == 40
-    assert counts["returned"] < 2 * 40
-
-
 def test_an_outage_of_sqs_is_logged_once_and_so_is_its_end(sqs_server, sqs_url, monkeypatch, caplog):
     with Proxy(sqs_server.endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)

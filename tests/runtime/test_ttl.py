@@ -106,7 +106,7 @@ def test_a_delay_that_uses_up_the_ttl_is_refused_however_it_is_sent(make_app, tm
     assert (len(refusals), app.status()["kfz"].delayed) == (8, 0)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "rabbitmq"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "rabbitmq", "sqs"])
 def test_the_channels_ttl_starts_when_the_delay_ends(make_app, request, kind):
     app = make_app(request.getfixturevalue(f"{kind}_url"), kfz={"ttl": HOUR})
     app.send("kfz", 1, delay=1)

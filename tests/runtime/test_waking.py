@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from shunter.dispatch.retry import SUSPECT_AFTER
 from shunter.runtime import worker
+from shunter.runtime.quarantine import SUSPECT_AFTER
 from tests.support.waiting import eventually
 
 

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from shunter.config.model import Channel
-from shunter.errors import SendError, Unsupported
+from shunter.errors import BrokerError, SendError, Unsupported
 from shunter.message import DeadLetter, Delivery, Parcel
 from shunter.outcomes import Dead, Settlement
 
@@ -101,6 +101,10 @@ class BrokerTransaction(ABC):
         """Undo whatever is not committed and free the connection. Always called last; never raises."""
 
 
+class LettersOutOfReach(BrokerError):
+    """`DeadQueue.take` has no more to give, although the queue holds more or may do so."""
+
+
 class DeadQueue(ABC):
     """A hold on a broker's native dead-letter queue, which can be read but not searched."""
 
@@ -136,22 +140,23 @@ class Broker(ABC):
         Every field but `broker` is stored, and only if the channel `supersedes` what is there.
         """
 
+    @abstractmethod
     def stored_settings(self, channels: Sequence[Channel]) -> dict[str, Channel]:
         """What `declare` last stored for each of these, read afresh. Those with nothing stored are left out.
 
         A channel is found by its name, even if it states another `fifo` or other queues than are stored.
         """
-        return {}
 
+    @abstractmethod
     def post_notice(self, key: str, values: Mapping[Channel, str], seconds: float) -> None:
         """Show other readers of each channel a short value under `key`, for so many seconds.
 
         It replaces what this broker object posted under that key, so no values take it down.
         """
 
+    @abstractmethod
     def notices(self, channel: Channel) -> dict[str, str] | None:
         """The channel's notices that have not expired, by key. None if we may not keep any there."""
-        return None
 
     @abstractmethod
     def describe(self, name: str, declared: Channel | None = None) -> Channel | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -13,10 +14,12 @@ from msgspec.structs import replace
 
 from shunter import django_support
 from shunter.brokers import forks  # noqa: F401  It must be listening before the first fork.
-from shunter.brokers.admission import unknown_channel
+from shunter.brokers.admission import misfits, unknown_channel
 from shunter.brokers.port import Broker, Stats
+from shunter.config import ownership
 from shunter.config.model import Channel, Config
 from shunter.errors import BrokerError, ConfigError, Unsupported, UsageError
+from shunter.message import Message
 
 if TYPE_CHECKING:
     from shunter.brokers.sql.broker import SqlBroker
@@ -32,6 +35,8 @@ _ADAPTERS = {
     "amqps": _RABBITMQ,
     "sqs": ("sqs", "SqsBroker", "boto3", "sqs"),
 }
+
+_NOTICES_PER_LOOK = 10  # Stored settings are read again after so many of a broker's `notice_interval`.
 
 # A forked child must neither use nor close its parent's connections, and collecting them would close them.
 _inherited: list[object] = []
@@ -69,6 +74,11 @@ class Census(NamedTuple):
     outages: list[tuple[str, BrokerError]]  # What could not be counted, and why.
 
 
+class _Stored(NamedTuple):
+    settings: Channel | None
+    good_until: float
+
+
 class Brokers:
     def __init__(
         self,
@@ -82,6 +92,10 @@ class Brokers:
         self._pid = os.getpid()
         self._open: dict[str, Broker] = {}
         self._sendable: dict[str, Channel] = {}
+        self._stored: dict[str, _Stored] = {}
+        self._removed: dict[str, Channel] = {}
+        self._in_use: list[Broker] = []
+        self._close_when_free: set[Broker] = set()
 
     @property
     def default(self) -> Broker:
@@ -113,12 +127,52 @@ class Brokers:
             grouped.setdefault(self.of(channel), []).append(channel)
         return grouped
 
-    def channel(self, name: str) -> Channel:
+    def adopt(self, config: Config) -> None:
+        """Go by this configuration from now on."""
+        self._removed |= {
+            name: it for name, it in self.config.channels.items() if name not in config.channels
+        }
+        self.config = config
+        self._sendable.clear()
+
+    def located(self, name: str) -> Channel:
+        """Enough of a channel to tell its broker, without I/O. Copies may be on their way to one that was removed."""
+        return self.config.channels.get(name) or self._removed.get(name) or Channel(name)
+
+    def declared(self, name: str, config: Config | None = None) -> Channel:
         """The channel as the rules file declares it or, failing that, as the default broker knows it."""
-        channel = self.config.channels.get(name) or self._describe(name)
+        channels = (config or self.config).channels
+        channel = channels.get(name) or self._describe(name)
         if channel is None:
-            raise unknown_channel(name, [*self.config.channels, *self.default.channel_names()])
+            raise unknown_channel(name, [*channels, *self.default.channel_names()])
         return channel
+
+    def channel(self, name: str) -> Channel:
+        """The channel with the settings that are in force."""
+        channel = self.declared(name)
+        return self.in_force([channel])[0] if name in self.config.channels else channel
+
+    def in_force(self, channels: Sequence[Channel]) -> list[Channel]:
+        """These declared channels, with the shared settings that their brokers held a short while ago."""
+        now, known = time.monotonic(), {each.name: self._stored.get(each.name) for each in channels}
+        stored = {name: each.settings for name, each in known.items() if each and now < each.good_until}
+        for broker, its in self.by_broker(each for each in channels if each.name not in stored).items():
+            found = broker.stored_settings(its)
+            for channel in its:
+                stored[channel.name] = found.get(channel.name)
+                self.remember(channel, stored[channel.name])
+        return [ownership.in_force(channel, stored[channel.name]) for channel in channels]
+
+    def admitting(self, channel: Channel, messages: Sequence[Message]) -> Channel:
+        """The settings to hold these messages to. None is refused under settings that have since changed."""
+        if misfits(channel, messages) and misfits(channel := self.in_force([channel])[0], messages):
+            self.forget(channel.name)
+            return self.in_force([channel])[0]
+        return channel
+
+    def remember(self, channel: Channel, stored: Channel | None) -> None:
+        lasts = _NOTICES_PER_LOOK * self.of(channel).notice_interval
+        self._stored[channel.name] = _Stored(stored, time.monotonic() + lasts)
 
     def channels(self) -> list[Channel]:
         declared = self.config.channels
@@ -140,28 +194,31 @@ class Brokers:
             broker.check(channel)
 
     def sendable(self, name: str) -> Channel:
-        """The channel with the settings that its broker holds, created if only the rules file has it."""
+        """The channel with the settings in force, created if only the rules file has it."""
         if (known := self._sendable.get(name)) is None:
+            self.forget(name)
             channel = self.channel(name)
             broker = self.of(channel)
-            if (stored := broker.describe(name, channel)) is None:
-                self.declare(update=False, only=broker)
-            known = self._sendable[name] = replace(stored or channel, broker=channel.broker)
+            if (described := broker.describe(name, channel)) is None:
+                self._create_missing(broker)
+                channel = self.channel(name)  # Another process may have been quicker.
+            known = self._sendable[name] = ownership.in_force(channel, described)
         return known
 
-    def forget(self, name: str) -> None:
-        """Look the channel up afresh at the next send, since it may have changed."""
-        self._sendable.pop(name, None)
+    def forget(self, *names: str) -> None:
+        """Look these channels up afresh at their next use, since they may have changed."""
+        for name in names:
+            self._sendable.pop(name, None)
+            self._stored.pop(name, None)
 
-    def declare(self, *, update: bool, only: Broker | None = None) -> None:
-        grouped = self.by_broker(self.config.channels.values())
-        for broker, channels in grouped.items():
-            for channel in channels:
-                broker.check(channel)
-        for broker, channels in grouped.items():
-            if only in (None, broker):
-                broker.declare(channels, update=update)
-        self._sendable.clear()
+    def _create_missing(self, broker: Broker) -> None:
+        self.check()
+        declared = self.by_broker(self.config.channels.values()).get(broker, [])
+        stored, origin = broker.stored_settings(declared), ownership.origin_of(self.config)
+        broker.declare(
+            [stored.get(each.name) or ownership.created(each, origin) for each in declared], update=False
+        )
+        self.forget(*self.config.channels)
 
     def stats(self) -> dict[str, Stats]:
         census = self.census()
@@ -184,7 +241,7 @@ class Brokers:
         for broker, its_channels in grouped.items():
             try:
                 if its_channels and broker not in down:
-                    counts |= broker.stats(its_channels)
+                    counts |= broker.stats(self.in_force(its_channels))
             except BrokerError as error:
                 down[broker] = error
             if broker in down:
@@ -210,8 +267,24 @@ class Brokers:
             self._leave_parent()
         closing, self._open = self._open, {}
         self._sendable.clear()
+        self._stored.clear()
         for broker in closing.values():
-            broker.close()
+            if broker in self._in_use:
+                self._close_when_free.add(broker)
+            else:
+                broker.close()
+
+    @contextmanager
+    def kept_open(self, broker: Broker) -> Iterator[None]:
+        """Put off the closing of a broker that holds leases for a handler which outlives its worker."""
+        self._in_use.append(broker)
+        try:
+            yield
+        finally:
+            self._in_use.remove(broker)
+            if broker in self._close_when_free and broker not in self._in_use:
+                self._close_when_free.discard(broker)
+                broker.close()
 
     def _describe(self, name: str) -> Channel | None:
         # Whoever declared it may have known this broker under a name that our configuration lacks.

@@ -15,7 +15,7 @@ from msgspec.structs import astuple, replace
 
 from shunter.config.model import Channel
 from shunter.durations import LONGEST
-from shunter.errors import BrokerError, Reason
+from shunter.errors import Reason
 from shunter.message import (
     NO_HEADERS,
     RESERVED_HEADER_PREFIX,
@@ -63,10 +63,6 @@ class Death(Struct, frozen=True):
     detail: str
     attempts: _Count
     at: _Time
-
-
-class LettersOutOfReach(BrokerError):
-    """`DeadQueue.take` has no more to give, although the queue holds more or may do so."""
 
 
 _NEW = State()

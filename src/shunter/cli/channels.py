@@ -12,12 +12,19 @@ from shunter.text import counted
 _yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 
 
-@command("shunter apply")
-def apply(cli: Invocation) -> None:
+@command("shunter apply\nshunter apply --reset kfz")
+@click.option(
+    "--reset",
+    multiple=True,
+    type=CHANNEL,
+    help="Also remove the settings of this channel that the file does not state. Repeatable.",
+)
+def apply(cli: Invocation, reset: tuple[str, ...]) -> None:
     """Write the rules file's channels, with their settings, to their brokers. Nothing is run or deleted."""
-    cli.app.apply()
+    kept = cli.app.apply(reset=reset)
     names = list(cli.app.config.channels)
-    cli.report({"channels": names}, f"Declared {counted(len(names), 'channel')}.")
+    report = {"channels": names, "notes": kept} if kept else {"channels": names}
+    cli.report(report, "\n".join([f"Declared {counted(len(names), 'channel')}.", *kept]))
 
 
 @command("shunter pause kfz")

@@ -2,10 +2,13 @@ from __future__ import annotations
 
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
+import msgspec
 
 from shunter.cli.common import DURATION, Invocation, command
 from shunter.cli.importing import imported
@@ -15,10 +18,9 @@ from shunter.errors import BrokerError, ConfigError, UsageError
 from shunter.text import counted
 
 if TYPE_CHECKING:
-    from collections import Counter
-
     from shunter.app import App
     from shunter.brokers.port import Stats
+    from shunter.cli.succession import EarlyReload
     from shunter.runtime.worker import Worker
 
 log = logging.getLogger("shunter")
@@ -33,25 +35,42 @@ class Job(NamedTuple):
     only: tuple[str, ...]
     watch: bool
     grace: float
+    folder: str = ""  # Where each process leaves what its successor, or the command, has to know.
     vitals: str | None = None  # The folder that the health endpoint reads.
 
-    def work(self, app: App) -> Counter[str]:
-        return app.run(
-            until_idle=self.until_idle,
-            only=self.only,
-            watch=self.watch,
-            grace=self.grace,
-            on_start=self._started,
-        )
+    def work(self, app: App, early: EarlyReload, *, supervised: bool = False) -> None:
+        from shunter.cli.succession import save_rules
 
-    def _started(self, worker: Worker) -> None:
+        workers: list[Worker] = []
+
+        def started(worker: Worker) -> None:
+            workers.append(worker)
+            self._attend(worker)
+            if supervised:
+                worker.on_reload.append(lambda: save_rules(self.file("rules"), app.config))
+                save_rules(self.file("rules"), app.config)
+            early.pass_on()
+
+        app.run(
+            until_idle=self.until_idle, only=self.only, watch=self.watch, grace=self.grace, on_start=started
+        )
+        with suppress(OSError):
+            self.file("outages").write_bytes(msgspec.json.encode(workers[0].outages()))
+
+    def file(self, kind: str) -> Path:
+        return Path(self.folder, f"{_slot()}.{kind}")
+
+    def _attend(self, worker: Worker) -> None:
         _announce(worker)
         if self.vitals:
             from shunter.operations.health import Pulse
             from shunter.runtime.heartbeat import BEAT_SECONDS
 
-            pulse = Pulse(worker, self.vitals, os.environ.get("SHUNTER_WORKER", "0"))
-            worker.every(BEAT_SECONDS, pulse.leave_vitals)
+            worker.every(BEAT_SECONDS, Pulse(worker, self.vitals, _slot()).leave_vitals)
+
+
+def _slot() -> str:
+    return os.environ.get("SHUNTER_WORKER", "0")
 
 
 @command("shunter run\nshunter run claims:app --workers 4\nshunter run --only schaden --until-idle")
@@ -81,8 +100,12 @@ def run(
     metrics_host: str,
 ) -> int:
     """Run the routers of the rules file and, with MODULE:APP, that app's handlers."""
-    job = Job(cli, target, until_idle, only, watch, grace)
-    with load_app(job.cli, job.target) as app, ExitStack() as stack:
+    from shunter.cli.succession import EarlyReload
+
+    early = EarlyReload()
+    with load_app(cli, target) as app, ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(prefix="shunter-", ignore_cleanup_errors=True))
+        job = Job(cli, target, until_idle, only, watch, grace, folder)
         log_to_stderr(as_json=cli.json)
         if metrics_port:
             from shunter.operations.health import endpoint
@@ -92,22 +115,29 @@ def run(
         _log_findings(app)
         before = _status(app) if until_idle else {}
         if workers is None:
-            job.work(app)
+            job.work(app, early)
         else:
             from shunter.cli.supervisor import supervise
 
             if code := supervise(_child, job, workers, until_idle=until_idle):
                 return code
         if until_idle:
-            _report(app, before, as_json=cli.json)
+            _report(app, before, _outages(folder), as_json=cli.json)
             _send_alerts(app)
     return 0
 
 
 def _child(job: Job) -> None:
-    with load_app(job.cli, job.target) as app:
+    from shunter.cli.succession import EarlyReload, saved_rules
+    from shunter.runtime.reloading import is_out_of_date
+
+    early = EarlyReload()
+    with saved_rules(job.file("rules")):
+        app = load_app(job.cli, job.target)
+    with app:
         log_to_stderr(as_json=job.cli.json)
-        job.work(app)
+        early.asked |= is_out_of_date(app.config)
+        job.work(app, early, supervised=True)
 
 
 def load_app(cli: Invocation, target: str | None) -> App:
@@ -170,7 +200,12 @@ def _status(app: App) -> dict[str, Stats]:
         return {}
 
 
-def _report(app: App, before: dict[str, Stats], *, as_json: bool) -> None:
+def _outages(folder: str) -> dict[str, str]:
+    left = (msgspec.json.decode(file.read_bytes() or b"{}") for file in Path(folder).glob("*.outages"))
+    return {name: cause for each in left for name, cause in each.items()}
+
+
+def _report(app: App, before: dict[str, Stats], outages: dict[str, str], *, as_json: bool) -> None:
     """What an idle run leaves behind, by channel."""
     after, paused = _status(app), app.paused()
     left = {
@@ -182,8 +217,10 @@ def _report(app: App, before: dict[str, Stats], *, as_json: bool) -> None:
         "blocked": {name: now.blocked for name, now in after.items()},
     }
     left = {kind: {name: n for name, n in counts.items() if n > 0} for kind, counts in left.items()}
+    waiting = {name: after[name].ready + after[name].delayed for name in outages if name in after}
+    waiting = {name: count for name, count in waiting.items() if count}
     if as_json:
-        print_json(left)
+        print_json(left | {"unavailable": waiting} if waiting else left)
         return
     dead, delayed, held, blocked = (sum(counts.values()) for counts in left.values())
     say(
@@ -191,3 +228,7 @@ def _report(app: App, before: dict[str, Stats], *, as_json: bool) -> None:
     )
     for name, count in left["new_dead"].items():
         say(f"  {count:,} in {name}: shunter dead list {name}")
+    for name, count in waiting.items():
+        say(
+            f"  {count:,} left in {name}, whose handler has a dependency that is unavailable: {outages[name]}"
+        )

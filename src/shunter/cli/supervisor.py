@@ -42,16 +42,16 @@ def supervise(work: Callable[[Job], None], job: Job, count: int, *, until_idle: 
             if process.pid and process.is_alive():
                 os.kill(process.pid, signal.SIGHUP if number == signal.SIGHUP else signal.SIGTERM)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, pass_on)
     while running or (due and not stopping):
         for slot in [slot for slot, at in due.items() if at <= monotonic() and not stopping]:
-            # A child inherits "ignore", so a reload cannot kill one that is still starting.
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            # A child inherits the block, so a reload that comes while it starts waits for it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
             process = multiprocessing.get_context("spawn").Process(target=_child, args=(work, job, slot))
             process.start()
-            signal.signal(signal.SIGHUP, pass_on)
             running[slot] = process, monotonic()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
             del due[slot]
             if stopping:
                 process.terminate()
@@ -60,9 +60,8 @@ def supervise(work: Callable[[Job], None], job: Job, count: int, *, until_idle: 
             if ended.is_alive():
                 continue
             del running[slot]
-            hopeless = ended.exitcode == _BAD_USAGE or (
-                ended.exitcode == _NO_BROKER and slot not in restarted
-            )
+            # A set-up that has run before is not wrong for the others, whatever has happened to it since.
+            hopeless = ended.exitcode in (_BAD_USAGE, _NO_BROKER) and slot not in restarted
             if hopeless and not stopping:
                 code = 2 if ended.exitcode == _BAD_USAGE else 1
                 pass_on(signal.SIGTERM)

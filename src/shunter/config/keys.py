@@ -22,7 +22,7 @@ from shunter.config.kinds import (
     several,
     table,
 )
-from shunter.config.model import Channel, Config
+from shunter.config.model import UNSTATED, Channel, Config
 from shunter.config.nodes import Node
 from shunter.config.router_keys import ROUTER
 from shunter.config.urls import BROKER_URL, DATABASE_URL
@@ -31,7 +31,8 @@ ANCHOR_PREFIX = "x-"  # Top-level keys that start so only hold YAML anchors.
 
 
 def _make_channel(given: dict[str, Any], node: Node) -> Channel:
-    channel = Channel("", **given)
+    explicit = sorted(key for key, value in given.items() if value == getattr(UNSTATED, key))
+    channel = Channel("", **given, explicit_defaults=tuple(explicit))
     if "on_exhausted" in given and not channel.fifo:
         raise node.find("on_exhausted").error(
             '"on_exhausted" is for FIFO channels. Add "fifo: true", or remove it.'
@@ -50,7 +51,9 @@ def _make_channel(given: dict[str, Any], node: Node) -> Channel:
 CHANNEL = record(
     {
         "fifo": Key(FLAG, "Handle each group's messages one at a time, in order."),
-        "max_attempts": Key(count(unlimited=True), "Tries before a message is a dead letter. Default: 5."),
+        "max_attempts": Key(
+            count(unlimited=True), "Tries before a message is dead. Default: 5, with outages not counted."
+        ),
         "backoff": Key(duration(zero=True), "The first delay before a retry. It doubles. Default: 10s."),
         "max_backoff": Key(duration(zero=True), "The longest delay before a retry. Default: 15m."),
         "on_exhausted": Key(

@@ -17,12 +17,13 @@ from shunter.errors import ConfigError
 
 MAX_FILE_SIZE = 16 * 1024 * 1024
 
+# By absolute path, what to read in place of a file. A worker that replaces a dead one starts from its rules.
+substitutes: dict[str, str] = {}
 
-def load(path: str | os.PathLike[str], *, broker: str | None = None) -> Config:
-    """Read a rules file. `broker` takes the place of the file's own."""
-    from shunter.config.yamltree import parse
 
-    name = os.fspath(path)
+def read_file(name: str) -> str:
+    from shunter.config.yamltree import decoded
+
     try:
         with open(name, "rb") as file:
             data = file.read(MAX_FILE_SIZE + 1)
@@ -30,12 +31,21 @@ def load(path: str | os.PathLike[str], *, broker: str | None = None) -> Config:
         raise ConfigError(f"cannot read the rules file: {error.strerror}.", without_secrets(name)) from None
     if len(data) > MAX_FILE_SIZE:
         raise ConfigError("the rules file is larger than 16 MiB.", name)
-    root = parse(data, name)
+    return decoded(data, name)
+
+
+def load(path: str | os.PathLike[str], *, broker: str | None = None) -> Config:
+    """Read a rules file. `broker` takes the place of the file's own."""
+    from shunter.config.yamltree import parse
+
+    name = os.fspath(path)
+    absolute = os.path.abspath(name)
+    text = substitutes.get(absolute) or read_file(name)
+    root = parse(text, name)
     root.value = {
         key: item for key, item in entries(root, "the file").items() if not key.startswith(ANCHOR_PREFIX)
     }
-    absolute = os.path.abspath(name)
-    config = replace(_read(root, os.path.dirname(absolute)), path=absolute)
+    config = replace(_read(root, os.path.dirname(absolute)), path=absolute, text=text)
     if broker is not None:
         config = replace(
             config, broker=anchored(BROKER_URL.read(Node(broker, ""), "the broker"), os.getcwd())

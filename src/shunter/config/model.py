@@ -32,9 +32,15 @@ class Channel(Struct, frozen=True, omit_defaults=True):
     earlier: tuple[str, ...] = ()  # Fingerprints of the shared settings that these replaced, oldest first.
     origin: str = ""  # A fingerprint of the one file that stated all the shared settings, if one did.
 
+    def states(self, key: str) -> bool:
+        return key in self.explicit_defaults or getattr(self, key) != getattr(UNSTATED, key)
+
     def supersedes(self, stored: Channel) -> bool:
         """Whether to store these settings. Of two writers who made the same version, the first wins."""
         return self != stored and not 0 < self.version <= stored.version
+
+
+UNSTATED = Channel("")
 
 
 class Recipients(Struct, frozen=True, tag=True):
@@ -135,3 +141,4 @@ class Config(Struct, frozen=True):
     accept_retention: bool = False
     create: bool = True  # False only checks that queues and tables exist.
     path: str | None = None
+    text: str = ""  # The file as it was read.

@@ -27,13 +27,18 @@ _QUOTED_WHOLE = re.compile(r"""('([^']|'')*'|"([^"\\]|\\["\\])*")\s*(#.*)?""")
 _CONDITION_TRAP = re.compile(r"""^["'!\[{*&%@`]|: |\s#""")
 
 
-def parse(data: bytes, name: str) -> Node:
-    """The one document in `data`. `name` is the file's, for errors."""
+def decoded(data: bytes, name: str) -> str:
+    """The file's text, whichever encoding and line ends it was saved with."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError("this is not UTF-8 text. Save the file as UTF-8.", f"{name}:{line}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse(text: str, name: str) -> Node:
+    """The one document in `text`. `name` is the file's, for errors."""
     builder = _Builder(text, name)
     try:
         return builder.document()

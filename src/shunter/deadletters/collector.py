@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from shunter.brokers.port import Broker, DeadQueue
+from shunter.brokers.port import Broker, DeadQueue, LettersOutOfReach
 from shunter.brokers.registry import Brokers
 from shunter.brokers.sql.broker import SqlBroker
 from shunter.brokers.sql.store import mending
-from shunter.brokers.wire import LettersOutOfReach
 from shunter.config.model import Channel
 from shunter.deadletters.turns import turn
 from shunter.message import DeadLetter

@@ -33,13 +33,13 @@ def sql_brokers(brokers: Brokers) -> list[SqlBroker]:
 
 def queue_channels(brokers: Brokers) -> list[Channel]:
     """Those on RabbitMQ and SQS."""
-    return [channel for channel in brokers.channels() if not is_sql(brokers.url_of(channel))]
+    return brokers.in_force([each for each in brokers.channels() if not is_sql(brokers.url_of(each))])
 
 
 def locate(brokers: Brokers, name: str) -> Channel | None:
     """The channel, on whichever broker has it. Creates nothing."""
     if name in brokers.config.channels:
-        return brokers.config.channels[name]
+        return brokers.channel(name)
     for broker in (None, *brokers.config.brokers):
         if found := brokers.of(Channel(name, broker=broker)).describe(name):
             return replace(found, broker=broker)

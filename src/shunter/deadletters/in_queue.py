@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
+from shunter.brokers.port import LettersOutOfReach
 from shunter.brokers.registry import Brokers
-from shunter.brokers.wire import LettersOutOfReach
 from shunter.config.model import Channel
 from shunter.deadletters.home import Hold, Home, Sent, corrected, keep_originals
 from shunter.deadletters.selection import Selection

@@ -30,6 +30,27 @@ def binding_for(annotation: Any) -> Binding:
     return _with_pydantic(annotation, name) if _uses_pydantic(annotation) else _with_msgspec(annotation, name)
 
 
+def shape_of(annotation: Any) -> str:
+    """A text that changes when the annotation comes to take other bodies."""
+    try:
+        if _uses_pydantic(annotation):
+            from pydantic import TypeAdapter
+
+            schema = TypeAdapter(annotation).json_schema()
+        else:
+            schema = msgspec.json.schema(annotation)
+    except Exception:  # Some types decode well and have no schema.
+        return str(getattr(annotation, "__name__", ""))
+    return repr(_without_defaults(schema))
+
+
+def _without_defaults(schema: object) -> object:
+    """A default may be worked out at import, and so differ between two processes of one version."""
+    if isinstance(schema, dict):
+        return {key: _without_defaults(part) for key, part in schema.items() if key != "default"}
+    return sorted(map(repr, map(_without_defaults, schema))) if isinstance(schema, list) else schema
+
+
 def _as_text(message: Message) -> str:
     try:
         return message.body.decode("utf-8-sig")

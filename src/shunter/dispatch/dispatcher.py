@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
+from shunter.dispatch.binding import shape_of
 from shunter.dispatch.handler import Handler
 from shunter.dispatch.lookahead import Lookahead
 from shunter.dispatch.performer import Performer
@@ -18,11 +21,13 @@ from shunter.dispatch.tasks import TaskPool
 from shunter.dispatch.threads import ThreadPool
 from shunter.errors import UnreadableBody
 from shunter.message import Delivery
-from shunter.outcomes import Dead, Settlement, add
+from shunter.outcomes import Dead, Outcome, Settlement, add, is_refusal
 from shunter.rules import Matcher
 
 
 class Dispatcher:
+    runs_user_code = True
+
     def __init__(
         self,
         channel: Channel,
@@ -35,13 +40,11 @@ class Dispatcher:
         handlers = sorted(handlers, key=lambda handler: handler.when is None)
         self.kind = "router" if handlers[0].routes else "handlers"
         self.name = ", ".join(handler.name for handler in handlers)
-        identity = sorted((handler.name, handler.when or "") for handler in handlers)
-        self.version = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
-        self.survives_crashes = all(each.pool == "process" and each.batch is None for each in handlers)
         self._performers = [Performer(handler, channel, brokers, hooks) for handler in handlers]
         for performer in self._performers:
             if performer.handler.pool == "process":
                 check_importable(performer)
+        self.version = self.code_version = _version(handlers)
         conditions = [handler.when for handler in handlers if handler.when is not None]
         self._matcher = Matcher(conditions) if conditions else None
         self._has_default = len(conditions) < len(handlers)
@@ -82,6 +85,9 @@ class Dispatcher:
             pool.collect(settlement)
         return settlement
 
+    def declines(self, outcome: Outcome) -> bool:
+        return is_refusal(outcome)
+
     def recall(self, settlement: Settlement) -> None:
         for pool in self._pools:
             pool.recall(settlement)
@@ -116,3 +122,13 @@ class Dispatcher:
             names = " and ".join(handler.name for handler in handlers)
             return Dead("ambiguous", f"{names} take it", f"Several handlers take this message: {wishes}.")
         return Dead("no-receiver", "no handler takes it", f"No handler takes this message: {wishes}.")
+
+
+def _version(handlers: Sequence[Handler]) -> str:
+    """A hash of all that decides which messages the handlers take."""
+    identity = sorted((each.name, each.when or "", shape_of(each.parameters()[0])) for each in handlers)
+    rules = ""
+    if handlers[0].routes:
+        with suppress(OSError, TypeError):  # Not every callable has a source.
+            rules = inspect.getsource(handlers[0].function)
+    return hashlib.sha256(repr((identity, rules)).encode()).hexdigest()[:8]

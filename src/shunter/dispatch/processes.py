@@ -24,10 +24,10 @@ from shunter.dispatch.retry import after_crash, after_exception
 from shunter.dispatch.threads import ThreadPool
 from shunter.errors import WorkerError
 from shunter.message import Delivery, Headers
-from shunter.outcomes import Ack, Committed, Dead, Forward, Requeue
+from shunter.outcomes import Ack, Committed, Dead, Forward, Outage, Requeue
 
 CHILD_NAME = "shunter-handler"
-_OUTCOMES: dict[str, Any] = {kind.__name__: kind for kind in (Ack, Committed, Dead, Forward, Requeue)}
+_OUTCOMES: dict[str, Any] = {kind.__name__: kind for kind in (Ack, Committed, Dead, Forward, Outage, Requeue)}
 
 
 def check_importable(performer: Performer) -> None:

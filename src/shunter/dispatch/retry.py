@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import sysconfig
@@ -11,21 +12,22 @@ from types import TracebackType
 from typing import cast
 
 from shunter.config.model import Channel
+from shunter.dispatch import notes
+from shunter.dispatch.outages import is_outage
 from shunter.durations import seconds
-from shunter.errors import Reject, Retry, UsageError
+from shunter.errors import Reject, Retry, Unavailable, UsageError
 from shunter.message import Delivery
-from shunter.outcomes import MAX_DETAIL, MAX_ERROR, Dead, Outcome, Requeue, storable
+from shunter.outcomes import MAX_DETAIL, MAX_ERROR, Dead, Outage, Outcome, Requeue, storable
 
-# Lost leases prove nothing while other messages share the process. From here on, a message runs alone.
-SUSPECT_AFTER = 2
-CONDEMNED_AFTER = SUSPECT_AFTER + 3
+LONGEST_OUTAGE = 24 * 3600.0
 CRASHED = Dead(
     "crashed",
     "it killed its worker",
-    "The process died three times while it ran this message and no other: "
+    "The handler's process died three times while it ran this message and no other: "
     "look for a segmentation fault, a lack of memory or a call to os._exit.",
 )
 
+_LONGEST_OUTAGE_WAIT = 256.0
 _SHORTEST_RETRY = 0.01
 _FRAMES = 100
 _STACKS_KEPT = 64
@@ -52,26 +54,68 @@ def backoff(channel: Channel, attempt: int, chance: float) -> float:
 def after_exception(channel: Channel, delivery: Delivery, error: BaseException) -> Outcome:
     if isinstance(error, Unfit):
         return error.outcome
-    if isinstance(error, Retry):
+    if isinstance(error, (Retry, Unavailable)):
         try:
-            after = channel.backoff if error.after is None else seconds(error.after, "Retry's after")
-            return Requeue(max(after, _SHORTEST_RETRY), lost=0, awaited=False)
+            return _as_asked(channel, delivery, error)
         except UsageError as misuse:
             error = misuse.with_traceback(error.__traceback__)
+            error.__suppress_context__ = True
     cause, text = cause_of(error), _text(error)
     line = storable(f"{cause}: {text}", MAX_ERROR)
     if isinstance(error, Reject):
         return Dead("rejected", cause, storable(text, MAX_DETAIL), line)
+    if _sits_out_outages(channel, delivery) and _is_outage(error):
+        return after_outage(channel, delivery, error)
     if channel.max_attempts is not None and delivery.attempt >= channel.max_attempts:
         return Dead("failed", cause, _traceback(error) or line, line)
     wait = backoff(channel, delivery.attempt, random.random())
     return Requeue(wait, line, lost=0, awaited=channel.max_attempts is not None)
 
 
+def after_outage(channel: Channel, delivery: Delivery, error: BaseException, pause: float = 0.0) -> Outage:
+    """The message waits for about an eighth of the time that its outage has lasted, in steps that double."""
+    runs = notes.runs_of(delivery)
+    lasted = notes.span(runs[-1][1]) if runs and runs[-1][0] == notes.UNAVAILABLE else 0.0
+    wait = min(channel.backoff, 1.0) if lasted < 8 else 2.0 ** math.floor(math.log2(lasted / 8))
+    cause = cause_of(error)
+    return Outage(
+        pause or max(min(wait, channel.max_backoff, _LONGEST_OUTAGE_WAIT), _SHORTEST_RETRY),
+        lost=0,
+        awaited=False,
+        note=storable(f"{notes.UNAVAILABLE}: {cause}: {_text(error)}", MAX_ERROR),
+        cause=cause,
+        declared=isinstance(error, Unavailable),
+        pause=pause,
+    )
+
+
 def after_crash(delivery: Delivery, *, alone: bool) -> Outcome:
-    """For a child process that died under this message."""
-    lost = max(delivery.lost, SUSPECT_AFTER if alone else 0) + 1
-    return CRASHED if lost >= CONDEMNED_AFTER else Requeue(lost=lost)
+    """For a call that never ended. If it ran `alone` in a child process that died, the message is to blame."""
+    if not alone:
+        return Requeue(lost=delivery.lost + 1)
+    crashes = sum(len(run) for kind, run in notes.runs_of(delivery) if kind == notes.CRASH)
+    return CRASHED if crashes >= 2 else Requeue(lost=0, note=f"{notes.CRASH}: the handler's process died")
+
+
+def _as_asked(channel: Channel, delivery: Delivery, wish: Retry | Unavailable) -> Requeue:
+    after = None if wish.after is None else seconds(wish.after, f"{type(wish).__name__}'s after")
+    if isinstance(wish, Unavailable):
+        return after_outage(channel, delivery, wish, after or 0.0)
+    wait = max(channel.backoff if after is None else after, _SHORTEST_RETRY)
+    return Requeue(wait, lost=0, awaited=False, note=f"{notes.RETRY}: {cause_of(wish)}")
+
+
+def _sits_out_outages(channel: Channel, delivery: Delivery) -> bool:
+    if channel.states("max_attempts") and not channel.brake:
+        return False
+    outages = (run for kind, run in notes.runs_of(delivery) if kind == notes.UNAVAILABLE)
+    return all(notes.span(run) < LONGEST_OUTAGE for run in outages)
+
+
+def _is_outage(error: BaseException) -> bool:
+    with suppress(BaseException):  # An exception's attributes are the user's code.
+        return is_outage(error)
+    return False
 
 
 def cause_of(error: BaseException) -> str:

@@ -81,7 +81,7 @@ def call_within(brokers: Brokers, delivery: Delivery, call: Callable[[Transactio
     """Run a handler, then commit its work with the acknowledgement. False if the lease was lost."""
     from shunter.brokers.sql.transactions import begin
 
-    source = brokers.channel(delivery.channel)
+    source = brokers.declared(delivery.channel)
     work = begin(cast("SqlBroker", brokers.of(source)), delivery)
     try:
         call(Transaction(brokers, source, work))
@@ -96,7 +96,7 @@ async def await_within(
     """`call_within` for an `async def` handler, on a broker that has passed `check_async`."""
     from shunter.brokers.sql.transactions.awaited import AwaitedTransaction
 
-    source = brokers.channel(delivery.channel)
+    source = brokers.declared(delivery.channel)
     work = AwaitedTransaction(cast("SqlBroker", brokers.of(source)), delivery)
     return await work.run(lambda: call(Transaction(brokers, source, work)), delivery)
 

@@ -36,7 +36,9 @@ log = logging.getLogger("shunter.alerts")
 ROUND_SECONDS = 5.0
 # A round that costs more comes less often, to take no more than this share of a core.
 _SHARE_OF_A_CORE = 0.004
-_SECONDS_PER_QUEUE = 0.5  # RabbitMQ and SQS are asked queue by queue, on threads that are not timed.
+# RabbitMQ and SQS are asked queue by queue, on threads that are not timed, and SQS bills each request.
+_LEAST_SECONDS_PER_QUEUE = 0.5
+_QUEUES_PER_NOTICE = 20
 _LONGEST_PAUSE = 300.0
 _TURN_SECONDS = 60.0
 _LEDGER_KEPT = 30 * 86400.0
@@ -144,8 +146,12 @@ class Alarm:
         incidents.follow(ledger, found, brokers.clock(), blind=bool(survey.outages))
         # The lesser of two, since imports and proofs are paid for only once.
         before, self._cost = self._cost, time.thread_time() - started
-        queues = sum(not is_sql(brokers.url_of(channel)) for channel in survey.channels.values())
-        pause = max(ROUND_SECONDS, min(before, self._cost) / _SHARE_OF_A_CORE, queues * _SECONDS_PER_QUEUE)
+        asking = sum(
+            max(_LEAST_SECONDS_PER_QUEUE, brokers.of(channel).notice_interval / _QUEUES_PER_NOTICE)
+            for channel in survey.channels.values()
+            if not is_sql(brokers.url_of(channel))
+        )
+        pause = max(ROUND_SECONDS, min(before, self._cost) / _SHARE_OF_A_CORE, asking)
         return min(pause, _LONGEST_PAUSE)
 
     def _tell(self, ledger: Ledger, alerts: Alerts, target: AlertTarget, at_once: bool) -> bool:

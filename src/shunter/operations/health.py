@@ -21,7 +21,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from shunter.brokers.registry import Brokers
 from shunter.errors import ShunterError
 from shunter.operations.metrics import exposition
-from shunter.operations.symptoms import age, stuck
+from shunter.operations.symptoms import age, stuck, why_braked
 from shunter.runtime.heartbeat import SILENT_SECONDS, Heartbeat
 from shunter.runtime.worker import Worker
 
@@ -37,6 +37,7 @@ class Pulse:
         self._worker = worker
         self._file = Path(folder, f"{slot}.json")
         self._standing: dict[str, tuple[int, float]] = {}
+        self._braked_since: dict[str, float] = {}
 
     def leave_vitals(self) -> None:
         report = self._worker.report()
@@ -48,6 +49,11 @@ class Pulse:
     def _stalls(self, report: Heartbeat) -> Iterator[str]:
         limits, now = self._worker.brokers.config.alerts, monotonic()
         before, self._standing = self._standing, {}
+        braked = {name: reading for name, reading in report.channels.items() if reading.braked}
+        self._braked_since = {name: self._braked_since.get(name, now) for name in braked}
+        for name, since in self._braked_since.items():
+            if now - since >= limits.down_after:
+                yield f'For {age(now - since)}, the brake has paused "{name}" {why_braked(braked[name])}.'
         for name, reading in report.channels.items():
             if problem := stuck(name, reading, limits.stuck_after):
                 yield f"{problem}."

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from shunter.brokers.port import Broker, Stats
 from shunter.brokers.registry import Brokers, is_sql
 from shunter.brokers.sql.broker import SqlBroker
 from shunter.brokers.sql.store.heaps import Heap, heaps
-from shunter.brokers.sql.store.retries import Retried, most_tried
+from shunter.brokers.sql.store.retries import Retried, most_tried, with_notes
 from shunter.brokers.sql.store.writer import in_hand_while_locked
 from shunter.config.model import Channel
+from shunter.dispatch import notes
 from shunter.dispatch.retry import backoff
-from shunter.errors import BrokerError
+from shunter.errors import BrokerError, ConfigError
 from shunter.operations.ledger import Ledger, Sighting, stored_ledger
 from shunter.runtime import heartbeat
 from shunter.runtime.heartbeat import Heartbeat, Reading
@@ -64,12 +65,15 @@ class Survey:
         self.heaps: dict[str, list[Heap]] = defaultdict(list)
         self.transactions: list[OpenTransaction] = []
         self.retried: dict[str, Retried] = {}
+        self.put_off: dict[str, tuple[float, str]] = {}  # For how long, and the message's id.
+        self.stranded: dict[str, list[tuple[str, int]]] = defaultdict(list)  # Where, and how many.
         self._down: set[Broker] = set()
 
         self._count()
         self._ask_the_store()
         self._ask_the_databases()
         self._find_endless_retries()
+        self._find_stranded()
         self.now = brokers.clock()
         self.readers: dict[str, list[Reader]] = defaultdict(list)
         for worker in self.workers:
@@ -117,6 +121,8 @@ class Survey:
         for broker, channels in self.brokers.by_broker(self.channels.values()).items():
             if broker not in self._down:
                 with self._asking(broker):
+                    channels = self.brokers.in_force(channels)
+                    self.channels |= {channel.name: channel for channel in channels}
                     found = broker.stats(channels)
                     self.stats |= {channel.name: found.get(channel.name, Stats()) for channel in channels}
                     if not isinstance(broker, SqlBroker):
@@ -167,10 +173,36 @@ class Survey:
                 continue
             broker, most = self.brokers.of(channel := self.channels[name]), channel.max_attempts
             endless = most is None or least_time(channel, most) > self.config.alerts.stale_after
-            if endless and isinstance(broker, SqlBroker) and broker not in self._down:
+            if isinstance(broker, SqlBroker) and broker not in self._down:
                 with self._asking(broker):
-                    if found := most_tried(broker.database, name):
+                    if endless and (found := most_tried(broker.database, name)):
                         self.retried[name] = found
+                    noted = (
+                        with_notes(broker.database, name, notes.NO_ATTEMPT)
+                        if stats.delayed or stats.ready
+                        else ()
+                    )
+                    if spans := [(notes.put_off_for(each), each.id) for each in noted]:
+                        self.put_off[name] = max(spans)
+
+    def _find_stranded(self) -> None:
+        """Messages that a change of a channel's `broker` has left on one of the others."""
+        for place in [None, *self.config.brokers] if self.config.brokers else ():
+            url = self.brokers.url_of(Channel("", broker=place))
+            elsewhere = [each for each in self.config.channels.values() if self.brokers.url_of(each) != url]
+            # A broker that holds none of our channels may be down, or lack its driver, and that is no finding.
+            with suppress(BrokerError, ConfigError):
+                broker = self.brokers.of(Channel("", broker=place))
+                if elsewhere and broker not in self._down:
+                    self._count_stranded(
+                        broker, elsewhere, f'the broker "{place}"' if place else "the default broker"
+                    )
+
+    def _count_stranded(self, broker: Broker, elsewhere: list[Channel], place: str) -> None:
+        stored = broker.stored_settings([Channel(each.name) for each in elsewhere])
+        for name, stats in broker.stats(list(stored.values())).items() if stored else ():
+            if count := stats.ready + stats.delayed:
+                self.stranded[name].append((place, count))
 
     def _sight(self, name: str, stats: Stats, *earlier: Sighting | None) -> Sighting:
         now, readers, ready = self.now, self.readers[name], stats.ready - stats.blocked

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from shunter.config.model import AlertTarget
+from shunter.config.ownership import SHARED, differing, listed
 from shunter.durations import spoken
 from shunter.operations.ledger import Ledger, Trouble, target_key
 from shunter.operations.survey import Reader, Survey, least_time
@@ -28,6 +30,12 @@ def stuck(channel: str, reading: Reading, limit: float) -> str | None:
         f'Message {one_line(reading.running_id)} of "{channel}" has been in its handler ({reading.name}) '
         f"for {age(reading.running_seconds)}"
     )
+
+
+def why_braked(reading: Reading) -> str:
+    if reading.outage is None:
+        return "after a run of failures"
+    return f"because a dependency is unavailable ({one_line(reading.outage)})"
 
 
 def failing_targets(targets: tuple[AlertTarget, ...], ledger: Ledger) -> Iterator[Trouble]:
@@ -78,7 +86,10 @@ class Symptoms:
             standstill = [*self._paused(name), *self._stuck(name)]
             yield from standstill or self._waiting(name)
             yield from self._rules_differ(name)
-            yield from self._keeps_failing(name)
+            yield from self._settings_differ(name)
+            yield from self._quarantine(name)
+            yield from islice(chain(self._keeps_failing(name), self._keeps_being_put_off(name)), 1)
+            yield from self._stranded(name)
             if stats.blocked_groups:
                 yield Trouble(
                     "blocked-group",
@@ -105,11 +116,13 @@ class Symptoms:
         if name in survey.paused:
             problem = f'"{name}" has been paused for {age(survey.now - survey.paused[name])}, {waiting}.'
             yield Trouble("paused", name, problem, f'When it may go on, run "shunter resume {name}".')
-        elif any(reader.reading.braked for reader in survey.readers[name]):
+        elif braked := [reader.reading for reader in survey.readers[name] if reader.reading.braked]:
+            stats = survey.stats[name]
+            waiting = f"with {counted(stats.ready + stats.delayed, 'message')} waiting"
             yield Trouble(
                 "paused",
                 name,
-                f'The brake has paused "{name}" after a run of failures, {waiting}.',
+                f'The brake has paused "{name}" {why_braked(braked[0])}, {waiting}.',
                 "Mend what its handler depends on; the worker's log names the error. It resumes by itself.",
             )
 
@@ -198,6 +211,53 @@ class Symptoms:
                 name,
                 f'Workers read "{name}" with different rules or handlers: {"; ".join(sides[:5])}.',
                 "Restart or reload those that are out of date. Until then, chance decides which gets a message.",
+            )
+
+    def _settings_differ(self, name: str) -> Iterator[Trouble]:
+        declared, current = self._survey.config.channels.get(name), self._survey.channels[name]
+        if declared and (keys := differing(declared, current, filter(declared.states, SHARED))):
+            yield Trouble(
+                "settings-differ",
+                name,
+                f'"{name}" runs under its stored settings ({listed(current, keys)}), '
+                f"and this rules file has others ({listed(declared, keys)}).",
+                'If the file is right, run "shunter apply". If it is out of date, deploy the newer one.',
+            )
+
+    def _quarantine(self, name: str) -> Iterator[Trouble]:
+        readers = self._survey.readers[name]
+        if reader := max(
+            (it for it in readers if it.reading.suspects), key=lambda it: it.reading.suspects, default=None
+        ):
+            yield Trouble(
+                "quarantine",
+                name,
+                f'"{name}" has {counted(reader.reading.suspects, "message")} in quarantine, in {reader}: '
+                "each has lost its lease twice or more, and one may be killing its worker.",
+                "They are tried in ever smaller groups while the others go on. A culprit ends as a dead letter.",
+            )
+
+    def _stranded(self, name: str) -> Iterator[Trouble]:
+        for place, count in self._survey.stranded.get(name, ()):
+            yield Trouble(
+                "stranded",
+                name,
+                f'"{name}" has {counted(count, "message")} on {place}, where this rules file does not look for it.',
+                'Unless they belong to another app, change its "broker" back until they have been handled.',
+                place,
+            )
+
+    def _keeps_being_put_off(self, name: str) -> Iterator[Trouble]:
+        readings = [each.reading for each in self._survey.readers[name] if each.reading.put_off_id]
+        found = [(each.put_off_seconds, each.put_off_id or "") for each in readings]
+        lasted, id = max([*found, self._survey.put_off.get(name, (0.0, ""))])
+        if id and lasted >= self._limits.stale_after:
+            yield Trouble(
+                "keeps-failing",
+                name,
+                f'Message {one_line(id)} of "{name}" has been put off again and again for {age(lasted)}, '
+                "by Retry or an outage, and spends no attempts.",
+                '"shunter trace" shows where. Mend the cause, or let the handler raise Reject in the end.',
             )
 
     def _keeps_failing(self, name: str) -> Iterator[Trouble]:

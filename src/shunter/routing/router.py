@@ -39,7 +39,7 @@ class CompiledRouter:
     def __init__(self, router: Router) -> None:
         self.router = router
         self.rules = rules = RuleSet(router)
-        self.version = _version(router)
+        self.version = version_of(router)
         tests = [test for condition in rules.conditions for test in tests_of(condition)]
         self.reader = Reader([*tests, *(Test(field, "exists") for field in rules.keys.values())])
         self.table = Table(
@@ -141,7 +141,7 @@ def _invalid(problem: str) -> Dead:
     return Dead("invalid", problem.partition(":")[0].rstrip(".").replace("The", "the", 1), problem)
 
 
-def _version(router: Router) -> str:
+def version_of(router: Router) -> str:
     """A hash of all that decides a route, and of nothing else, such as line numbers."""
     rules = [(rule.name, rule.when, rule.to, rule.overrides) for rule in router.rules]
     decisive = [router.match, router.unmatched, router.timezone, sorted(router.namespaces.items()), rules]

@@ -60,18 +60,15 @@ class Forwarder:
     def close(self) -> None:
         self._senders.shutdown(wait=False)
 
-    def _channel(self, name: str) -> Channel:
-        return self._brokers.config.channels.get(name) or Channel(name)
-
     def _is_atomic(self, forward: Forward) -> bool:
         home = self._home
         return home.forwards_atomically and all(
-            self._brokers.of(self._channel(to)) is home for to in forward.to
+            self._brokers.of(self._brokers.located(to)) is home for to in forward.to
         )
 
     def _deliver(self, name: str, copies: _Copies) -> list[tuple[Delivery, SendError]]:
         """The copies that are neither in the channel nor among its dead letters."""
-        channel = self._channel(name)
+        channel = self._brokers.located(name)
         broker = self._brokers.of(channel)
         until, rest = self._resting.get(broker, (0.0, 0.0))
         if monotonic() < until:
@@ -89,13 +86,14 @@ class Forwarder:
     def _send(self, broker: Broker, channel: Channel, parcels: list[Parcel]) -> dict[int, SendError]:
         errors: dict[int, SendError]
         try:
-            if channel.name not in self._brokers.config.channels:
-                channel = self._brokers.sendable(channel.name)
+            channel = self._brokers.admitting(self._current(channel), parcels)
             errors = broker.send(
                 channel, parcels, timeout=SEND_TIMEOUT if broker is self._home else _BRIDGE_TIMEOUT
             )
         except (BrokerError, UnknownChannel) as error:
             errors = dict.fromkeys(range(len(parcels)), error)
+        if any(isinstance(error, UnknownChannel) for error in errors.values()) and self._has_moved(channel):
+            return dict.fromkeys(errors, BrokerError(f'"{channel.name}" has a new queue'))
         refused: dict[Dead, list[int]] = {}
         for at, refusal in errors.items():
             if isinstance(refusal, Refused):
@@ -111,6 +109,20 @@ class Forwarder:
                 for at in places:
                     del errors[at]
         return errors
+
+    def _current(self, channel: Channel) -> Channel:
+        if channel.name in self._brokers.config.channels or channel.broker:
+            return self._brokers.in_force([channel])[0]
+        return self._brokers.sendable(channel.name)
+
+    def _has_moved(self, channel: Channel) -> bool:
+        """Whether `apply` has given the channel another queue since its settings were read."""
+        self._brokers.forget(channel.name)
+        try:
+            now = self._brokers.in_force([channel])[0]
+        except BrokerError:
+            return True
+        return (now.fifo, now.queue) != (channel.fifo, channel.queue)
 
     def _still_owing(self, errors: dict[str, SendError], hop: str) -> Dead | Requeue:
         """Only the destinations that lack a copy are kept, so that no other gets a second one."""

@@ -8,13 +8,13 @@ _KIND = "paused"
 
 
 def pause(brokers: Brokers, channel: str) -> None:
-    name = brokers.channel(channel).name
+    name = brokers.declared(channel).name
     brokers.require_store("pauses").records.write(_KIND, name, repr(brokers.clock()).encode())
 
 
 def resume(brokers: Brokers, channel: str) -> None:
     if not brokers.require_store("pauses").records.remove(_KIND, channel):
-        brokers.channel(channel)  # A misspelt name must not look like success.
+        brokers.declared(channel)  # A misspelt name must not look like success.
 
 
 def paused(brokers: Brokers) -> dict[str, float]:

@@ -8,59 +8,67 @@ Invariants:
 
 from __future__ import annotations
 
+import atexit
 import logging
-from collections import Counter
+import threading
 from contextlib import suppress
 from time import monotonic
 
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
-from shunter.dispatch.handler import MAX_AHEAD
-from shunter.dispatch.retry import SUSPECT_AFTER
 from shunter.errors import BrokerError, UnknownChannel
 from shunter.message import Delivery
-from shunter.outcomes import COMMITTED, RELEASE, Ack, Dead, Forward, Outcome, Requeue, Settlement, add
+from shunter.outcomes import COMMITTED, RELEASE, Dead, Outcome, Requeue, Settlement, add
 from shunter.runtime.bell import Bell
 from shunter.runtime.brake import Brake
 from shunter.runtime.forward import Forwarder
+from shunter.runtime.handover import Handover
 from shunter.runtime.loops import stop_loops
-from shunter.runtime.quarantine import Quarantine
+from shunter.runtime.meter import Meter, result_of
+from shunter.runtime.quarantine import SUSPECT_AFTER, Quarantine
 from shunter.runtime.screen import screen
 from shunter.runtime.stage import Stage
 from shunter.runtime.warnings import Warnings
 
 log = logging.getLogger("shunter")
 
+TIME_TO_GIVE_BACK = 4.0
 _TICK = 0.025  # The longest that a finished outcome waits for its settle.
 _LONGEST_RECONNECT = 5.0
+_TIME_TO_CANCEL = 1.0
 
 
 class Pump:
     def __init__(
-        self, channel: Channel, stage: Stage, brokers: Brokers, quarantine: Quarantine, warnings: Warnings
+        self,
+        channel: Channel,
+        stage: Stage,
+        brokers: Brokers,
+        worker: str,
+        quarantine: Quarantine,
+        warnings: Warnings,
     ) -> None:
         self.channel = channel
         self.stage = stage
-        self.brake = Brake(channel.name, channel.brake) if channel.brake else None
+        self.broker = brokers.of(channel)
+        self.brake = Brake(channel.name, channel.brake)
+        self.meter = Meter(brokers.clock)
         self.paused = False
         self.resting = False  # It holds nothing, and will look at the quarantine before it takes more.
         self.idle = False  # It holds nothing, and found nothing to take.
         self.asking_since: float | None = None  # While it is in a call to receive, on the monotonic clock.
-        self.counts: Counter[str] = Counter()
-        self.refused = 0  # Copies that are dead letters of their destination, and no part of `counts`.
-        self.progress_at = brokers.clock()
         self.error: str | None = None
+        self.done = threading.Event()  # It has ended, or only keeps a FIFO message that is still running.
         self._brokers = brokers
         self._quarantine = quarantine
         self._warnings = warnings
         self._bell = Bell()
-        self._consumer = brokers.of(channel).consume(channel, self._announce)
+        self._consumer = self.broker.consume(channel, self._announce)
         self._forwarder = Forwarder(channel, brokers)
+        self._handover = Handover(self.broker, channel, worker)
         self._held: dict[int, Delivery] = {}
         self._decided: Settlement = {}
         self._unsettled: Settlement = {}
-        self._suspect: Delivery | None = None
-        self._stride = MAX_AHEAD  # The most to take at once.
         self._more = True
         self._stop_by: float | None = None
         self._renewed_at = monotonic()
@@ -68,6 +76,10 @@ class Pump:
     @property
     def held(self) -> int:
         return len(self._held)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.stage.runs_user_code
 
     def wake(self) -> None:
         self._bell.ring()
@@ -86,19 +98,28 @@ class Pump:
 
     def run(self, safety_net: float) -> None:
         """Even without news of a message, it looks every `safety_net` seconds."""
-        self.stage.start(self._bell.ring)
         try:
+            self.stage.start(self._bell.ring)
             self._run_until_stopped(safety_net)
             if self.error is None:
                 with suppress(BrokerError):  # What has finished must not go back with the rest.
                     self._settle_finished(halting=True, recalling=True)
         finally:
+            self._end()
+
+    def _end(self) -> None:
+        try:
             self.stage.close()
-            self._quarantine.leave(self)
-            self._give_back_unfinished()
+            self._quarantine.withdraw(self)
+            with self._brokers.kept_open(self.broker):
+                if self.channel.fifo and self._held and self._stop_by is not None:
+                    self._keep_groups_shut()
+                self._give_back_unfinished()
+                self._forwarder.close()
+                self._consumer.close()
+        finally:
             self.resting = True
-            self._forwarder.close()
-            self._consumer.close()
+            self.done.set()
 
     def _run_until_stopped(self, safety_net: float) -> None:
         pause = 0.0
@@ -111,6 +132,7 @@ class Pump:
                         '"%s" waits for its broker, and tries again by itself: %s', self.channel.name, error
                     )
                 self.error, self._more, self.idle = str(error), True, False
+                add(self._decided, RELEASE, self._quarantine.withdraw(self))
                 pause = min(2 * pause + 0.05, _LONGEST_RECONNECT)
                 resume_at = monotonic() + pause
                 while self._bell.wait(resume_at - monotonic()) and self._stop_by is None:
@@ -121,7 +143,7 @@ class Pump:
                 log.warning('"%s" has its broker again', self.channel.name)
                 self.error, pause = None, 0.0
             if self._stop_by is None or self._held:
-                watchful = self._held or (self.brake and self.brake.on) or self._consumer.fetching()
+                watchful = self._held or (self._more and not self.paused) or self._consumer.fetching()
                 if not self._bell.wait(_TICK if watchful else safety_net) and not self._held:
                     self._more = True
 
@@ -130,19 +152,19 @@ class Pump:
         self._bell.ring()
 
     def _step(self) -> None:
-        # Before the look at the quarantine, whose new owner reads this after claiming it.
+        # Before the look at the quarantine, which reads this after it has asked the pumps to hold back.
         self.resting = False
         halting = self.paused or self._stop_by is not None
-        yielding = halting or self._quarantine.owner not in (None, self)
-        self._settle_finished(halting=halting, recalling=yielding or self._suspect is not None)
+        yielding = halting or self._quarantine.holds_back(self)
+        self._settle_finished(halting=halting, recalling=yielding)
         if yielding:
             self._rest()
             self.resting = not self._held
             self.idle = self.paused and not self._held
-            if halting:
-                self._quarantine.leave(self)
-        elif self._suspect is not None:
-            self._try_suspect(self._suspect)
+            if suspect := self._quarantine.start_waiting(self, drained=len(self._held) == 1):
+                self.stage.accept([suspect])
+        elif self._handover.paused_until > monotonic():
+            self._rest()
         elif limit := self._limit():
             self._take(limit)
 
@@ -151,17 +173,13 @@ class Pump:
         self._consumer.rest()
 
     def _limit(self) -> int:
-        if self._quarantine.owner is self:
-            if not self._quarantine.turn_is_over() and (
-                self._held or self._more or self._consumer.fetching()
-            ):
-                return 0 if self._held else 1
-            self._quarantine.leave(self)
         if not self._more:
             self.idle = not (self._held or self._consumer.fetching())
             return 0
-        room = min(self.stage.room(), self._stride)
-        return self.brake.limit(room, self.held, monotonic()) if self.brake else room
+        limit = self.brake.limit(self.stage.room(), self._held, now := monotonic())
+        if self.brake.on and not limit:
+            self.idle = not self._held and self.brake.is_sure_of_outage(now)
+        return limit
 
     def _take(self, limit: int) -> None:
         self._more = self.idle = False
@@ -175,60 +193,57 @@ class Pump:
         finally:
             self.asking_since = None
         if not batch:
-            if self._quarantine.owner is self and not self._consumer.fetching():
-                self._quarantine.leave(self)
             self.idle = not (self._held or self._consumer.fetching())
+            if self.idle:
+                self.brake.found_nothing(monotonic())
             return
         if len(batch) == limit:  # After a smaller batch, the consumer announces the next.
             self._more = True
+        if returned := {each.id for each in batch if each.lost >= SUSPECT_AFTER}:
+            self._quarantine.survived(each for each in self._held.values() if each.id in returned)
         self._held.update(zip(map(id, batch), batch, strict=True))
-        batch = screen(self.channel, batch, self._brokers.clock(), self._decided)
-        if self.brake:
-            batch = self.brake.pick(batch, self._decided)
-        suspects = (
-            [] if self.stage.survives_crashes else [each for each in batch if each.lost >= SUSPECT_AFTER]
-        )
-        # Suspects come in crowds. Each that is taken only to go back may lose another lease meanwhile.
-        self._stride = 1 if suspects else min(2 * self._stride, MAX_AHEAD)
-        if suspects:
-            self._suspect = suspects[0]
-            add(self._decided, RELEASE, [each for each in batch if each is not self._suspect])
-        elif batch:
-            self._quarantine.leave(self)
-            self._offer(batch)
-        if self._decided or suspects:
+        decided: Settlement = {}
+        try:
+            admitted = self.brake.pick(screen(self._brokers, self.channel, batch, decided), decided)
+            if returned:
+                admitted = self._without_waiting_suspects(admitted, decided)
+            if admitted:
+                self.stage.accept(admitted)
+        except (BrokerError, UnknownChannel):
+            self._quarantine.withdraw(self)
+            decided = {RELEASE: batch}
+            raise
+        finally:
+            for outcome, deliveries in decided.items():
+                add(self._decided, outcome, deliveries)
+        if self._decided or returned:
             self.wake()
 
-    def _try_suspect(self, suspect: Delivery) -> None:
-        self._rest()
-        if self._quarantine.enter(self, drained=len(self._held) == 1):
-            self._suspect = None
-            self._offer([suspect])
-
-    def _offer(self, batch: list[Delivery]) -> None:
-        try:
-            self.stage.accept(batch)
-        except BrokerError:
-            add(self._decided, RELEASE, batch)
-            raise
+    def _without_waiting_suspects(self, batch: list[Delivery], decided: Settlement) -> list[Delivery]:
+        suspects = [each for each in batch if self._quarantine.is_suspect(each)]
+        self.meter.suspect(suspects)
+        kept_out = set(map(id, suspects)) - set(map(id, self._quarantine.admit(self, suspects, decided)))
+        return [each for each in batch if id(each) not in kept_out]
 
     def _settle_finished(self, *, halting: bool, recalling: bool) -> None:
         self._settle()
         settlement = self.stage.finished()
-        if self.brake:
-            settlement = self.brake.review(settlement, self.held, monotonic(), halting=halting)
-        if recalling or (self.brake and self.brake.on and self.held > 1):
+        self.meter.busy_seconds = self.stage.busy_seconds
+        self._handover.review(self.stage, settlement)
+        settlement = self.brake.review(settlement, self.held, monotonic(), halting=halting)
+        if recalling or (self.brake.on and not self.brake.is_probing(self._held)):
             self.stage.recall(settlement)
-        # Held through another suspect's turn, it would be blamed for that one's crash.
-        if self._suspect is not None and (halting or self._quarantine.owner not in (None, self)):
-            add(settlement, RELEASE, [self._suspect])
-            self._suspect = None
+        if halting:
+            add(settlement, RELEASE, self._quarantine.withdraw(self))
+        self._carry_out(settlement)
+
+    def _carry_out(self, settlement: Settlement) -> None:
         decided, self._decided = self._decided, {}
         for outcome, deliveries in decided.items():
             add(settlement, outcome, deliveries)
         if settlement:
             stop_loops(self.channel.name, settlement)
-            self.refused += self._forwarder.carry(settlement)
+            self.meter.refused += self._forwarder.carry(settlement)
             if committed := settlement.pop(COMMITTED, None):
                 self._forget(COMMITTED, committed)
             self._unsettled = settlement
@@ -239,7 +254,7 @@ class Pump:
             return
         lost = self._consumer.settle(self._unsettled)
         settled, self._unsettled = self._unsettled, {}
-        self.refused += len(self._consumer.refused)
+        self.meter.refused += len(self._consumer.refused)
         for letter in self._consumer.refused:
             self._warnings.report(letter.channel, Dead(letter.reason, letter.cause, letter.detail), [letter])
         if lost:
@@ -249,6 +264,7 @@ class Pump:
                 self.channel.name,
             )
             gone = set(map(id, lost))
+            self._quarantine.survived(lost)
             self._forget(RELEASE, lost)
             settled = {outcome: [d for d in group if id(d) not in gone] for outcome, group in settled.items()}
         for outcome, deliveries in settled.items():
@@ -260,11 +276,36 @@ class Pump:
         held = self._held
         for key in map(id, deliveries):
             del held[key]
-        result = _result(outcome)
-        self.counts[result] += len(deliveries)
-        if result != "returned":
-            self.progress_at = self._brokers.clock()
-            self._warnings.report(self.channel.name, outcome, deliveries)
+        self.meter.count(outcome, deliveries)
+        self._quarantine.settled(deliveries, passed=result_of(outcome) != "returned")
+        self._warnings.report(self.channel.name, outcome, deliveries)
+
+    def _keep_groups_shut(self) -> None:
+        """Keep the leases of FIFO messages whose handlers cannot be stopped, until they or the program end."""
+        exiting, ended, since = threading.Event(), threading.current_thread(), monotonic()
+
+        def give_up() -> None:
+            exiting.set()
+            ended.join(TIME_TO_GIVE_BACK)
+
+        atexit.register(give_up)
+        running = True
+        while running and not exiting.wait(_TICK):
+            running = self.stage.longest_running() is not None
+            # The stop may be what made a handler fail, so only a success counts.
+            for outcome, deliveries in self.stage.finished().items():
+                add(self._decided, outcome if result_of(outcome) == "done" else RELEASE, deliveries)
+            with suppress(BrokerError, UnknownChannel):
+                self._settle()
+                self._carry_out({})
+                self.renew_leases()
+            if running and not self.done.is_set() and monotonic() - since > _TIME_TO_CANCEL:
+                log.warning(
+                    'a handler of "%s" is still running, and its group waits for it', self.channel.name
+                )
+                self.done.set()
+        if not exiting.is_set():
+            atexit.unregister(give_up)
 
     def _give_back_unfinished(self) -> None:
         """What outlasted the grace period costs no attempt. A FIFO group waits for this process to end."""
@@ -272,17 +313,11 @@ class Pump:
             self._settle()
             if self._held and self._stop_by is not None:
                 log.warning('%d unfinished messages of "%s" go back', self.held, self.channel.name)
-                self._consumer.settle(
-                    {Requeue(1.0) if self.channel.fifo else RELEASE: list(self._held.values())}
-                )
+                back: Settlement = {}
+                for delivery in self._held.values():  # Setting `lost` records that a handler has started.
+                    add(back, Requeue(1.0 if self.channel.fifo else 0.0, lost=delivery.lost), [delivery])
+                self._consumer.settle(back)
         except BrokerError as error:
             log.warning('messages of "%s" come back when their lease ends: %s', self.channel.name, error)
+        self._quarantine.settled(list(self._held.values()), passed=False)
         self._held.clear()
-
-
-def _result(outcome: Outcome) -> str:
-    if isinstance(outcome, (Ack, Forward)):
-        return "done"
-    if isinstance(outcome, Dead):
-        return "dead"
-    return "returned" if outcome.error is None else "failed"

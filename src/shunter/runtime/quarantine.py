@@ -1,60 +1,179 @@
-"""Give one pump the whole process, so that a crash can be blamed on the one message that it runs."""
+"""Find the message that kills its process, while fresh messages and other channels go on.
+
+A crash costs every message in the process its lease. Those that have lost two are suspects, and run in
+groups that shrink with each further loss and grow as their members pass. The others are put off, so
+that the next crash does not touch them. In the end a suspect is tried by itself, on record (`trials`).
+Only its last trial holds other handlers back, for a few seconds.
+"""
 
 from __future__ import annotations
 
+import logging
+import math
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import islice
 from time import monotonic
 from typing import Protocol
 
-# A handler that never ends must not stop every channel, and nor must a long line of suspects.
-_LONGEST_WAIT = 30.0
-_TURN = 1.0
-_PAUSE_BETWEEN_TURNS = 0.5
+from shunter.brokers.registry import Brokers
+from shunter.config.model import Channel
+from shunter.message import Delivery
+from shunter.outcomes import Outcome, Requeue, Settlement, add
+from shunter.runtime.trials import TRIED_AFTER, Judge, Trial, Verdict, death_of
+
+log = logging.getLogger("shunter")
+
+SUSPECT_AFTER = 2
+PUT_OFF = Requeue(0.25)
+
+# By lost leases: the size of the first group, and how many must pass for it to grow by one.
+_GROUPS = {2: (32, 1), 3: (4, 2)}
+_LATER_GROUPS = (1, 8)
+_TRIAL_SECONDS = (
+    5.0  # How long the next trial waits for one. It doubles with each loss, to catch slow crashes.
+)
+_LONGEST_DRAIN = 2.0
+_LONGEST_HOLD_BACK = 5.0
+_REMEMBERED = 50_000
 
 
 class Neighbour(Protocol):
+    channel: Channel
     resting: bool
 
     @property
-    def held(self) -> int: ...
+    def runs_user_code(self) -> bool: ...
 
     def wake(self) -> None: ...
 
 
 class Quarantine:
-    def __init__(self, neighbours: Callable[[], list[Neighbour]]) -> None:
-        self.owner: Neighbour | None = None
+    """One for each worker. Each pump calls it from its own thread."""
+
+    def __init__(self, brokers: Brokers, neighbours: Callable[[], list[Neighbour]]) -> None:
+        self._brokers = brokers
         self._neighbours = neighbours
         self._lock = threading.Lock()
-        self._since = 0.0
-        self._free_at = 0.0
+        self._judge = Judge()
+        self._running: dict[int, Delivery] = {}
+        self._passed: Counter[int] = Counter()  # By lost leases.
+        self._survived: dict[str, None] = {}
+        self._trial: Trial | None = None
+        self._next_trial_at = 0.0
+        self._waiting: tuple[Neighbour, Delivery] | None = (
+            None  # A last trial, until the others have drained.
+        )
+        self._holding_back_since = -math.inf
 
-    def enter(self, pump: Neighbour, *, drained: bool) -> bool:
-        """Ask the others to rest, and say whether the suspect may run. Call again until it may."""
+    def holds_back(self, pump: Neighbour) -> bool:
+        """Whether the pump must start nothing, because of a last trial."""
+        if self._waiting is None and monotonic() - self._holding_back_since > _LONGEST_HOLD_BACK:
+            return False
+        return pump.runs_user_code or self.waiting_in(pump) is not None
+
+    def waiting_in(self, pump: Neighbour) -> Delivery | None:
+        return waiting[1] if (waiting := self._waiting) and waiting[0] is pump else None
+
+    def survived(self, deliveries: Iterable[Delivery]) -> None:
+        """These lost their lease while this process held them and lived, so they met an outage."""
+        survived = self._survived
+        survived.update(dict.fromkeys(each.id for each in deliveries))
+        for forgotten in list(islice(list(survived), max(0, len(survived) - _REMEMBERED))):
+            survived.pop(forgotten, None)
+
+    def is_suspect(self, delivery: Delivery) -> bool:
+        return delivery.lost >= SUSPECT_AFTER and delivery.id not in self._survived
+
+    def admit(self, pump: Neighbour, suspects: list[Delivery], settlement: Settlement) -> list[Delivery]:
+        """Return those that may run now. One may be kept for `start_waiting`, and the rest get an outcome."""
+        # Whoever has the lock may be waiting for a broker that has stalled.
+        if not self._lock.acquire(timeout=0.1):
+            add(settlement, PUT_OFF, suspects)
+            return []
+        try:
+            running = Counter(each.lost for each in list(self._running.values()))
+            admitted = []
+            for suspect in suspects:
+                if (outcome := self._consider(pump, suspect, running[suspect.lost])) is not None:
+                    add(settlement, outcome, [suspect])
+                elif self.waiting_in(pump) is not suspect:
+                    self._running[id(suspect)] = suspect
+                    running[suspect.lost] += 1
+                    admitted.append(suspect)
+            return admitted
+        finally:
+            self._lock.release()
+
+    def start_waiting(self, pump: Neighbour, *, drained: bool) -> Delivery | None:
+        """The pump's suspect, if its last trial begins now. Long handlers are not waited for."""
+        if (suspect := self.waiting_in(pump)) is None:
+            return None
+        others = [each for each in self._neighbours() if each is not pump and each.runs_user_code]
+        alone = drained and all(each.resting for each in others)
+        if not alone and monotonic() - self._holding_back_since < _LONGEST_DRAIN:
+            return None
         with self._lock:
-            if self.owner is None and monotonic() >= self._free_at:
-                self.owner, self._since = pump, monotonic()
-                self._wake_all()
-            if self.owner is not pump:
-                return False
-        alone = drained and all(other.resting for other in self._neighbours() if other is not pump)
-        return alone or monotonic() - self._since > _LONGEST_WAIT
+            self._begin_trial(pump.channel, suspect)
+            self._running[id(suspect)] = suspect
+            self._holding_back_since, self._waiting = monotonic(), None
+        return suspect
 
-    def turn_is_over(self) -> bool:
-        """A suspect that is running may be slow to crash, as when it eats memory, so it gets longer."""
-        owner = self.owner
-        return self._has_kept_others(_LONGEST_WAIT if owner and owner.held else _TURN)
+    def withdraw(self, pump: Neighbour) -> list[Delivery]:
+        """Call off the pump's last trial if it has not begun, and return its suspect."""
+        if (suspect := self.waiting_in(pump)) is None:
+            return []
+        self._waiting = None
+        self._let_others_go()
+        return [suspect]
 
-    def leave(self, pump: Neighbour) -> None:
-        with self._lock:
-            if self.owner is pump:
-                self._free_at = monotonic() + _PAUSE_BETWEEN_TURNS * self._has_kept_others(_TURN)
-                self.owner = None
-                self._wake_all()
+    def settled(self, deliveries: list[Delivery], *, passed: bool) -> None:
+        for delivery in deliveries if self._running else ():
+            if self._running.pop(id(delivery), None) is not None:
+                self._passed[delivery.lost] += passed
+                if (trial := self._trial) and trial.delivery is delivery:
+                    trial.end()
+                    self._next_trial_at = 0.0
+                    self._let_others_go()
 
-    def _has_kept_others(self, seconds: float) -> bool:
-        return monotonic() - self._since > seconds and len(self._neighbours()) > 1
+    def close(self, wait: float) -> None:
+        """A stop is no crash."""
+        if self._trial:
+            self._trial.end(wait=wait)
+
+    def _consider(self, pump: Neighbour, suspect: Delivery, running: int) -> Outcome | None:
+        first, passes_per_step = _GROUPS.get(suspect.lost, _LATER_GROUPS)
+        size = first + self._passed[suspect.lost] // passes_per_step
+        if self._waiting or (suspect.lost >= TRIED_AFTER and monotonic() < self._next_trial_at):
+            return PUT_OFF
+        if size > 1:
+            return None if running < size else PUT_OFF
+        verdict = self._judge.verdict(self._brokers.of(pump.channel), pump.channel, suspect)
+        if verdict is Verdict.GUILTY:
+            return death_of(suspect)
+        if verdict is Verdict.PENDING:
+            return PUT_OFF
+        if verdict is Verdict.LAST_TRIAL:
+            self._waiting, self._holding_back_since = (pump, suspect), monotonic()
+            self._wake_all()
+        else:
+            self._begin_trial(pump.channel, suspect)
+        return None
+
+    def _begin_trial(self, channel: Channel, suspect: Delivery) -> None:
+        if self._trial:
+            self._trial.end()  # It has run for long, so a crash from now on is more likely this one's.
+        seconds = _TRIAL_SECONDS * 2 ** min(suspect.lost - TRIED_AFTER, 12)
+        # Beside another such suspect, only a crash soon after the start can be laid to this one.
+        in_company = any(each.lost >= TRIED_AFTER for each in list(self._running.values()))
+        self._trial = Trial(self._brokers.of(channel), channel, suspect, seconds if in_company else math.inf)
+        self._next_trial_at = monotonic() + seconds
+
+    def _let_others_go(self) -> None:
+        if self._waiting is None and self._holding_back_since > -math.inf:
+            self._holding_back_since = -math.inf
+            self._wake_all()
 
     def _wake_all(self) -> None:
         for neighbour in self._neighbours():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from shunter.runtime.bell import Bell
 from shunter.runtime.forward import Forwarder
 from shunter.runtime.pauses import paused
 from shunter.runtime.screen import screen
+from shunter.runtime.trials import TRIED_AFTER, Judge, Trial, Verdict, death_of
 
 log = logging.getLogger("shunter")
 
@@ -41,6 +43,8 @@ class Received(Batch):
         self._taken: dict[int, Delivery] = {}  # Settled ones too.
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._complete = False  # Nothing more may join the batch.
+        self._trial: Trial | None = None
 
     def fill(self, most: int, wait: float) -> None:
         """Take what is ready, waiting up to `wait` for the first message."""
@@ -56,7 +60,7 @@ class Received(Batch):
 
     def _fill(self, most: int, deadline: float) -> None:
         size = 0
-        while len(self) < most and size < 4 * BATCH_BYTES and not self._closed.is_set():
+        while len(self) < most and size < 4 * BATCH_BYTES and not (self._complete or self._closed.is_set()):
             with self._lock:
                 stopped = self._closed.is_set() or self.channel.name in paused(self._brokers)
                 batch = [] if stopped else self._consumer.receive(min(most - len(self), MAX_AHEAD))
@@ -125,6 +129,8 @@ class Received(Batch):
         with self._lock:
             self._closed.set()
             self._bell.ring()
+            if self._trial:
+                self._trial.abandon()
             self._consumer.close()
 
     def _unhandled(self) -> list[Delivery]:
@@ -140,7 +146,13 @@ class Received(Batch):
 
     def _admit(self, batch: list[Delivery]) -> list[Delivery]:
         certain: Settlement = {}
-        batch = screen(self.channel, batch, self._brokers.clock(), certain)
+        try:
+            batch = screen(self._brokers, self.channel, batch, certain)
+            if suspects := [each for each in batch if each.lost >= TRIED_AFTER]:
+                batch = self._single_out(suspects[0], batch, certain)
+        except BrokerError:
+            self._consumer.settle({RELEASE: batch})
+            raise
         self._held.update(zip(map(id, batch), batch, strict=True))
         self._taken.update(zip(map(id, batch), batch, strict=True))
         self.extend(batch)
@@ -150,6 +162,21 @@ class Received(Batch):
             forwarder.close()
             self._consumer.settle(certain)
         return batch
+
+    def _single_out(self, suspect: Delivery, batch: list[Delivery], certain: Settlement) -> list[Delivery]:
+        """A message that may be killing its receivers is a batch by itself, and is tried on record."""
+        broker, others = self._brokers.of(self.channel), [each for each in batch if each is not suspect]
+        if self:
+            self._complete = True
+            add(certain, RELEASE, batch)
+            return []
+        if Judge().await_verdict(broker, self.channel, suspect) is Verdict.GUILTY:
+            add(certain, death_of(suspect), [suspect])
+            add(certain, RELEASE, others)
+            return []
+        self._trial, self._complete = Trial(broker, self.channel, suspect, math.inf), True
+        add(certain, RELEASE, others)
+        return [suspect]
 
     def _keys_of(self, messages: Some) -> Iterable[int]:
         """What is passed over in silence would be acknowledged at the end of the block."""
@@ -176,6 +203,8 @@ class Received(Batch):
                     add(settlement, judge(delivery), [delivery])
             else:
                 add(settlement, verdict, chosen)
+            if self._trial and chosen:
+                self._trial.end(wait=2.0)
             lost = self._consumer.settle(settlement) if settlement else []
             for delivery in chosen:
                 del self._held[id(delivery)]

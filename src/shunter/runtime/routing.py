@@ -9,7 +9,7 @@ from shunter.brokers.registry import Brokers
 from shunter.brokers.sql.store import History
 from shunter.errors import UnknownChannel
 from shunter.message import Delivery
-from shunter.outcomes import Settlement
+from shunter.outcomes import ACK, Outcome, Settlement, is_refusal
 from shunter.runtime.subscriptions import LiveRules
 
 _LARGEST_BATCH = 1000
@@ -19,7 +19,7 @@ _BATCH_SECONDS = 0.25
 
 class RouterStage:
     kind = "router"
-    survives_crashes = False
+    runs_user_code = False
 
     def __init__(self, rules: LiveRules, brokers: Brokers) -> None:
         self.rules = rules  # Swapped whole by a reload, which so takes effect between batches.
@@ -36,6 +36,10 @@ class RouterStage:
     @property
     def version(self) -> str:
         return self.rules.compiled.version
+
+    @property
+    def code_version(self) -> str:
+        return self.rules.file_version
 
     def start(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -65,6 +69,9 @@ class RouterStage:
     def finished(self) -> Settlement:
         settlement, self._decided = self._decided, {}
         return settlement
+
+    def declines(self, outcome: Outcome) -> bool:
+        return outcome == ACK or is_refusal(outcome)  # A router acknowledges only what it drops.
 
     def recall(self, settlement: Settlement) -> None:
         """Nothing waits here: a batch is decided as it is accepted."""

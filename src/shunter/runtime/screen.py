@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from shunter.brokers.admission import EXPIRED, death_by, misfits
+from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
-from shunter.dispatch.retry import CONDEMNED_AFTER, CRASHED
 from shunter.message import Delivery
 from shunter.outcomes import Outcome, Settlement, add, owed
 
 
-def screen(channel: Channel, batch: list[Delivery], now: float, settlement: Settlement) -> list[Delivery]:
+def screen(
+    brokers: Brokers, channel: Channel, batch: list[Delivery], settlement: Settlement
+) -> list[Delivery]:
     """Add the outcomes that are already certain, and return the other deliveries."""
-    certain: dict[int, Outcome] = {at: death_by(refusal) for at, refusal in misfits(channel, batch).items()}
+    now = brokers.clock()
+    unfit = misfits(channel, batch) and misfits(brokers.admitting(channel, batch), batch)
+    certain: dict[int, Outcome] = {at: death_by(refusal) for at, refusal in unfit.items()}
     for at, delivery in enumerate(batch):
         if delivery.expires_at is not None and delivery.has_expired(now):
             certain[at] = EXPIRED
-        elif delivery.lost >= CONDEMNED_AFTER:
-            certain[at] = CRASHED
         elif delivery.remaining:
             certain[at] = owed(delivery, channel.name)
     if not certain:

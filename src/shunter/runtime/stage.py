@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from shunter.message import Delivery
-from shunter.outcomes import Settlement
+from shunter.outcomes import Outcome, Settlement
 
 
 class Stage(Protocol):
@@ -22,8 +22,11 @@ class Stage(Protocol):
     def version(self) -> str: ...
 
     @property
-    def survives_crashes(self) -> bool:
-        """Whether each message already runs in a process of its own."""
+    def code_version(self) -> str:
+        """The version without subscriptions, which reach all workers by themselves."""
+
+    @property
+    def runs_user_code(self) -> bool: ...
 
     @property
     def busy_seconds(self) -> float: ...
@@ -36,6 +39,9 @@ class Stage(Protocol):
     def accept(self, deliveries: list[Delivery]) -> None: ...
 
     def finished(self) -> Settlement: ...
+
+    def declines(self, outcome: Outcome) -> bool:
+        """Whether the outcome means only that this version has no use for the message."""
 
     def recall(self, settlement: Settlement) -> None:
         """Add a release for each message that has not started."""

@@ -17,6 +17,7 @@ from shunter.config.check import reads_depth
 from shunter.config.model import Recipients, Router, Rule
 from shunter.errors import BrokerError, ConfigError, UsageError, did_you_mean
 from shunter.routing import CompiledRouter
+from shunter.routing.router import version_of
 from shunter.rules.wording import cut
 from shunter.runtime.subscribed import Record, Subscribed, database_of, may_concern, read_stored
 
@@ -69,6 +70,7 @@ class LiveRules:
 
     def __init__(self, brokers: Brokers, router: Router) -> None:
         self._brokers, self._router = brokers, router
+        self.file_version = version_of(router)
         self._lock = threading.Lock()
         self._seen = read_stored(brokers) if router.dynamic else {}
         subscribed = Subscribed(brokers, router, self._seen)

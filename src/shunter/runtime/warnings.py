@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shunter.message import Parcel
-from shunter.outcomes import Dead, Outcome, Requeue
+from shunter.outcomes import Dead, Outage, Outcome, Requeue, kind_of
 from shunter.text import escaped
 
 log = logging.getLogger("shunter")
@@ -36,8 +36,11 @@ class Warnings:
             cause, more = outcome.cause, outcome.detail if outcome.reason in _DETAILED else outcome.cause
         elif isinstance(outcome, Requeue) and outcome.error is not None:
             what = f'failed in "{channel}"'
-            cause = outcome.error.partition(": ")[0]
+            cause = kind_of(outcome.error)
             more = f"{cause}; next attempt in {outcome.after:.3g} s"
+        elif isinstance(outcome, Outage):
+            what, cause = f'put off in "{channel}"', outcome.cause
+            more = f"{cause}; no attempt spent, next try in {outcome.after:.3g} s"
         else:
             return
         kind = f"{what}: {cause}"

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -16,14 +16,17 @@ from uuid import uuid4
 
 import msgspec
 
-from shunter.brokers.registry import Brokers, is_sql
+from shunter.brokers.port import Broker
+from shunter.brokers.registry import Brokers
 from shunter.brokers.sql.store import History
 from shunter.config.model import Channel
 from shunter.errors import BrokerError, ConfigError, WorkerError
 from shunter.runtime import heartbeat
 from shunter.runtime.bell import Bell
+from shunter.runtime.handover import announce
+from shunter.runtime.meter import Meter
 from shunter.runtime.pauses import paused
-from shunter.runtime.pump import Pump
+from shunter.runtime.pump import TIME_TO_GIVE_BACK, Pump
 from shunter.runtime.quarantine import Quarantine
 from shunter.runtime.stage import Stage
 from shunter.runtime.warnings import SUMMARY_SECONDS, Warnings
@@ -33,7 +36,7 @@ log = logging.getLogger("shunter")
 CONTROL_SECONDS = 0.4
 SAFETY_NET = 15.0
 _IDLE_LOOKS_A_SECOND = 8
-_TIME_TO_GIVE_BACK = 4.0
+_TIME_FOR_GOODBYES = 2.0
 
 
 class Worker:
@@ -45,50 +48,59 @@ class Worker:
         self.failure: BaseException | None = None
         self.stopping = False
         self.on_close: list[Callable[[], object]] = []
+        self.on_reload: list[Callable[[], object]] = []
         self._started_at = brokers.clock()
         self._threads: dict[Pump, threading.Thread] = {}
+        self._meters: dict[str, list[Meter]] = {}
+        self._attended: set[Broker] = set()  # Those that have their chores.
+        self._broker_chores: list[tuple[float, Callable[[Broker], object]]] = [(1.0, self._sweep)]
+        self._announced: dict[Broker, threading.Lock] = {}
         self._chores: list[threading.Thread] = []
         self._warnings = Warnings()
-        self._quarantine = Quarantine(lambda: list(self._threads))
+        self._quarantine = Quarantine(brokers, lambda: list(self._threads))
         self._bell = Bell()
         self._ended = threading.Event()
         self._closing = threading.Lock()
 
-    def read(self, readings: Sequence[tuple[Channel, Stage]]) -> None:
-        """Read these channels from now on. A pump goes on undisturbed if its channel and stage are the same."""
+    def read(self, readings: Sequence[tuple[Channel, Stage]], stopped: Container[str]) -> None:
+        """Read these channels from now on, but for the `stopped`. A pump goes on if its stage is the same."""
         wanted = {channel.name: (channel, stage) for channel, stage in readings}
-        kept = {
-            name: pump for name, pump in self.pumps.items() if wanted.get(name) == (pump.channel, pump.stage)
-        }
+        kept = {}
+        for name, pump in self.pumps.items():
+            if name in wanted and wanted[name][1] is pump.stage:
+                kept[name], pump.channel = pump, wanted[name][0]
         # One that outlasts the wait goes on beside its successor, which would otherwise run its messages again.
         self._retire([pump for name, pump in self.pumps.items() if name not in kept], math.inf)
-        self.pumps = kept
-        stopped = paused(self.brokers)
         fresh = {
-            name: Pump(channel, stage, self.brokers, self._quarantine, self._warnings)
+            name: Pump(channel, stage, self.brokers, self.id, self._quarantine, self._warnings)
             for name, (channel, stage) in wanted.items()
             if name not in kept
         }
-        self.pumps = {**kept, **fresh}
-        safety_net = max(SAFETY_NET, len(self.pumps) / _IDLE_LOOKS_A_SECOND)
         for name, pump in fresh.items():
             pump.paused = name in stopped
+            self._meters[name] = [*self._meters.get(name, ()), pump.meter]
+        self.pumps = {**kept, **fresh}
+        self._attend_brokers()
+        safety_net = max(SAFETY_NET, len(self.pumps) / _IDLE_LOOKS_A_SECOND)
+        for name, pump in fresh.items():
             if self.stopping:
                 pump.stop(0.0)
             self._threads[pump] = self._spawn(f"pump-{name}", partial(pump.run, safety_net))
 
     def start_chores(self) -> None:
-        self._chores.append(self._spawn("leases", self._keep_leases))
         self.every(CONTROL_SECONDS, self._follow_pauses)
-        self.every(1.0, self._sweep)
         self.every(SUMMARY_SECONDS, self._warnings.summarise)
         if store := self.brokers.store:
             self.every(heartbeat.BEAT_SECONDS, self._beat)
             self.every(60.0, History(store).prune)
 
+    def on_each_broker(self, seconds: float, chore: Callable[[Broker], object]) -> None:
+        """As `every`, with a thread for each broker, so that none can hold up another. Call it before `read`."""
+        self._broker_chores.append((seconds, chore))
+
     def every(self, seconds: float, chore: Callable[[], object]) -> None:
         """Do a chore now and again on a thread of its own. An outage is sat out; any other error ends the worker."""
-        name = getattr(chore, "__name__", "chore").strip("_")
+        name = getattr(getattr(chore, "func", chore), "__name__", "chore").strip("_")
 
         def repeat() -> None:
             failing = False
@@ -99,15 +111,19 @@ class Worker:
         self._chores.append(self._spawn(name, repeat))
 
     def report(self) -> heartbeat.Heartbeat:
-        readings = {name: heartbeat.reading_of(pump) for name, pump in self.pumps.items()}
+        readings = {name: heartbeat.reading_of(pump, self._meters[name]) for name, pump in self.pumps.items()}
         now = self.brokers.clock()
         return heartbeat.Heartbeat(
             self.id, socket.gethostname(), os.getpid(), self._started_at, now, readings
         )
 
     def counts(self) -> Counter[str]:
-        each = (Counter(dict(pump.counts)) + Counter(dead=pump.refused) for pump in self.pumps.values())
-        return sum(each, Counter())
+        meters = [meter for its in list(self._meters.values()) for meter in its]
+        return sum((Counter(dict(meter.counts)) + Counter(dead=meter.refused) for meter in meters), Counter())
+
+    def outages(self) -> dict[str, str]:
+        """The channels that wait for a dependency of their handlers, with the cause."""
+        return {name: cause for name, pump in self.pumps.items() if (cause := pump.brake.outage)}
 
     def stop(self, *, at_once: bool = False) -> None:
         """Begin to stop, with a grace period for running handlers or without. Safe in a signal handler."""
@@ -125,6 +141,8 @@ class Worker:
             if until_idle and monotonic() >= next_look and all(pump.idle for pump in self.pumps.values()):
                 with suppress(BrokerError):
                     if self._is_idle():
+                        for name, cause in self.outages().items():
+                            log.warning('"%s" is left waiting: a dependency is unavailable (%s)', name, cause)
                         return
                 next_look, gap = monotonic() + gap, min(1.2 * gap, 0.5)
 
@@ -137,20 +155,13 @@ class Worker:
                     log.info("stopping: %d messages have up to %g s to finish", running, self.grace)
                 self._retire(list(self._threads), self.grace)
                 self._ended.set()
-                deadline = monotonic() + _TIME_TO_GIVE_BACK
+                deadline = monotonic() + TIME_TO_GIVE_BACK
                 for chore in self._chores:
                     chore.join(deadline - monotonic())
                 self._warnings.summarise()
                 for action in self.on_close:
                     action()
-                if store := self.brokers.store:
-                    goodbye = threading.Thread(
-                        target=_attempt,
-                        args=("goodbye", lambda: store.records.remove(heartbeat.KIND, self.id)),
-                        daemon=True,
-                    )
-                    goodbye.start()
-                    goodbye.join(1.0)
+                self._say_goodbye()
         if isinstance(self.failure, (WorkerError, ConfigError)):
             raise self.failure
         if self.failure is not None:
@@ -180,27 +191,65 @@ class Worker:
     def _retire(self, pumps: list[Pump], grace: float) -> None:
         for pump in pumps:
             pump.stop(grace)
-        deadline = monotonic() + self.grace + _TIME_TO_GIVE_BACK
+        deadline = monotonic() + self.grace + TIME_TO_GIVE_BACK
         for pump in pumps:
-            if thread := self._threads.get(pump):
-                thread.join(deadline - monotonic())
-        for pump, thread in list(self._threads.items()):
-            if not thread.is_alive():
+            if pump in self._threads:
+                pump.done.wait(deadline - monotonic())
+        for pump in list(self._threads):
+            if pump.done.is_set():
                 self._threads.pop(pump, None)
+
+    def _attend_brokers(self) -> None:
+        """Tell other versions what this worker reads, and start the chores of each broker that is new to it."""
+        channels = [Channel(""), *self.brokers.config.channels.values()]
+        for broker in self.brokers.by_broker(channels):
+            _attempt("announcing", partial(self._announce, broker))
+            if broker not in self._attended:
+                self._attended.add(broker)
+                self._chores.append(self._spawn("leases", partial(self._keep_leases, broker)))
+                self._chores.append(self._spawn("announcing", partial(self._keep_announcing, broker)))
+                for seconds, chore in self._broker_chores:
+                    self.every(seconds, partial(chore, broker))
+
+    def _announce(self, broker: Broker) -> None:
+        pumps = [] if self._ended.is_set() else self.pumps.values()
+        versions = {pump.channel: pump.stage.code_version for pump in pumps if pump.broker is broker}
+        if versions or broker in self._announced:
+            with self._announced.setdefault(broker, threading.Lock()):
+                announce(broker, self.id, versions)
+
+    def _keep_announcing(self, broker: Broker) -> None:
+        failing = False
+        while not self._ended.wait(min(broker.notice_interval, 5.0) if failing else broker.notice_interval):
+            failing = _attempt("announcing", partial(self._announce, broker), quietly=True)
+
+    def _say_goodbye(self) -> None:
+        acts: list[Callable[[], object]] = [partial(self._announce, broker) for broker in self._announced]
+        acts.append(partial(self._quarantine.close, _TIME_FOR_GOODBYES))
+        if store := self.brokers.store:
+            acts.append(partial(store.records.remove, heartbeat.KIND, self.id))
+        threads = [threading.Thread(target=_attempt, args=("goodbye", act), daemon=True) for act in acts]
+        deadline = monotonic() + _TIME_FOR_GOODBYES
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(deadline - monotonic())
 
     def _is_idle(self) -> bool:
         # A message in passage between two brokers can be missed by both, but not without a count moving.
         before = self.counts()
-        self._sweep()
-        channels = [pump.channel for pump in self.pumps.values() if not pump.paused]
+        for broker in list(self._attended):
+            self._sweep(broker)
+        now, pumps = monotonic(), self.pumps.values()
+        channels = [pump.channel for pump in pumps if not (pump.paused or pump.brake.is_sure_of_outage(now))]
         if any(broker.unfinished(its) for broker, its in self.brokers.by_broker(channels).items()):
             return False
         return all(pump.idle for pump in self.pumps.values()) and self.counts() == before
 
-    def _keep_leases(self) -> None:
+    def _keep_leases(self, broker: Broker) -> None:
         failing = False
         while not self._ended.wait(min([0.5, *(pump.channel.lease / 8 for pump in list(self._threads))])):
-            busy = [pump for pump in list(self._threads) if pump.held]
+            busy = [pump for pump in list(self._threads) if pump.held and pump.broker is broker]
             outages = [_attempt("renewing leases", pump.renew_leases, quietly=failing) for pump in busy]
             failing = any(outages)
 
@@ -212,14 +261,9 @@ class Worker:
                 log.info('"%s" is %s', name, "paused" if pump.paused else "resumed")
                 pump.wake()
 
-    def _sweep(self) -> None:
-        channels = [Channel(""), *self.brokers.config.channels.values()]
-        one_on_each_broker = {channel.broker: channel for channel in channels}
-        for channel in one_on_each_broker.values():
-            while is_sql(self.brokers.url_of(channel)) and (expired := self.brokers.of(channel).sweep()):
-                log.warning("%s messages are dead (expired): their ttl passed", f"{expired:,}")
-                if self.stopping:
-                    return
+    def _sweep(self, broker: Broker) -> None:
+        while not self.stopping and (expired := broker.sweep()):
+            log.warning("%s messages are dead (expired): their ttl passed", f"{expired:,}")
 
     def _beat(self) -> None:
         record = msgspec.json.encode(self.report())

@@ -25,11 +25,11 @@ class Vigil:
         self._app = app
         self._tokens = tokens
         self._announce = announce
-        self._file = FileWatch(app.config.path)
+        self._file = FileWatch.since_reading(app.config)
         self._ended = threading.Event()
 
     def __enter__(self) -> None:
-        check_rules(self._app.config)
+        check_rules(self._app.config, examples=False)  # The console shows them, and is needed to mend.
         try:
             self._announce(self._tokens.create_first())
         except BrokerError:
@@ -72,7 +72,5 @@ class Vigil:
         except ShunterError as error:
             log.error("THE RULES WERE NOT RELOADED, and the console keeps the old ones. %s", error)
             return
-        self._app.brokers.config = new
-        for name in old.channels:
-            self._app.brokers.forget(name)
+        self._app.brokers.adopt(new)
         log.info("the rules were reloaded")

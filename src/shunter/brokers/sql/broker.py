@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
+
+import msgspec
 
 from shunter.brokers.port import BATCH_BYTES, SEND_TIMEOUT, Broker, BrokerTransaction, Consumer, Stats
 from shunter.brokers.sql import channels as stored
@@ -19,6 +21,7 @@ from shunter.errors import SendError, UnknownChannel, Unsupported
 from shunter.message import Delivery, Parcel
 from shunter.outcomes import Dead, Settlement, died
 
+_NOTICE = "notice"  # The kind of record.
 _SWEPT_AT_ONCE = 1000
 # Counting a deep channel for each batch would take longer than routing the batch, so the count is reused.
 _DEEP = 20_000
@@ -57,10 +60,25 @@ class SqlBroker(Broker):
                 'Run "shunter apply" once with it on.'
             )
         if missing or (
-            update and self.database.create and any(known[each.name] != each for each in channels)
+            update and self.database.create and any(each.supersedes(known[each.name]) for each in channels)
         ):
             with self.database.write() as session:
                 upkeep.declare(session, channels, update)
+
+    def stored_settings(self, channels: Sequence[Channel]) -> dict[str, Channel]:
+        with self.database.read() as session:
+            return stored.read(session, [channel.name for channel in channels])
+
+    def post_notice(self, key: str, values: Mapping[Channel, str], seconds: float) -> None:
+        if values:
+            by_name = {channel.name: value for channel, value in values.items()}
+            self.records.write(_NOTICE, key, msgspec.json.encode(by_name), seconds)
+        else:
+            self.records.remove(_NOTICE, key)
+
+    def notices(self, channel: Channel) -> dict[str, str]:
+        every = {key: msgspec.json.decode(record) for key, record in self.records.read(_NOTICE).items()}
+        return {key: values[channel.name] for key, values in every.items() if channel.name in values}
 
     def describe(self, name: str, declared: Channel | None = None) -> Channel | None:
         with self.database.read() as session:

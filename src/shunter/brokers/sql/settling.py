@@ -14,7 +14,18 @@ from shunter.brokers.sql.schema import FOLLOWING, OPEN, PARKED
 from shunter.config.model import Channel
 from shunter.errors import Refused
 from shunter.message import DeadLetter, Delivery
-from shunter.outcomes import ACK, Dead, Forward, Requeue, Settlement, died, forwarded, requeued
+from shunter.outcomes import (
+    ACK,
+    Ack,
+    Dead,
+    Forward,
+    Requeue,
+    Settlement,
+    died,
+    forwarded,
+    requeued,
+    unknown_outcome,
+)
 
 _LEASED = "ref IN :refs AND token = :token"
 # A handler may have started on a message whose lease has run out, and then its ttl no longer counts.
@@ -47,10 +58,12 @@ def settle(session: Session, source: str, settlement: Settlement) -> list[DeadLe
             settler.requeue(deliveries, outcome)
         elif isinstance(outcome, Dead):
             settler.bury(deliveries, outcome)
-        elif isinstance(outcome, Forward) and outcome.to:
+        elif isinstance(outcome, Forward):
             settler.forward(deliveries, outcome)
-        else:
+        elif isinstance(outcome, Ack):
             settler.acknowledge(deliveries)
+        else:
+            unknown_outcome(outcome)
     settler.finish()
     return settler.refused
 

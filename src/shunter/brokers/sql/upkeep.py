@@ -19,7 +19,7 @@ def declare(session: Session, wanted: Sequence[Channel], update: bool) -> None:
     stored = channels.hold(session, names)
     for channel in wanted:
         before = stored.get(channel.name)
-        if before is None or (update and before != channel):
+        if before is None or (update and channel.supersedes(before)):
             _store(session, channel, before)
 
 

@@ -66,7 +66,7 @@ def encode(
 def admit(parcel: Parcel, fifo: bool, limit: int, now: float, delay: int) -> Json:
     """The entry for a send. A new message must leave room for what we add later; one on its way may use it."""
     try:
-        entry = encode(parcel, fifo, limit, entered=now, delay=delay)
+        entry = encode(parcel, fifo, limit, entered=now + delay, delay=delay)
     except MessageTooLarge:
         if parcel.redrives and not parcel.trail and size(entry := _unrecorded(parcel, fifo)) <= limit:
             return entry

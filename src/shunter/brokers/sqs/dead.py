@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from shunter.brokers import wire
-from shunter.brokers.port import BATCH_BYTES, DeadQueue
+from shunter.brokers.port import BATCH_BYTES, DeadQueue, LettersOutOfReach
 from shunter.brokers.sqs import codec
 from shunter.brokers.sqs.api import NO_QUEUE, WAITS, Api, Json, SqsError
 from shunter.brokers.sqs.queues import Queue, Queues
@@ -51,9 +51,7 @@ class SqsDeadQueue(DeadQueue):
                 "Another reader may hold them, or did until it was killed, and SQS's count can lag. "
                 "Try again in two minutes."
             )
-        raise wire.LettersOutOfReach(
-            f'This is incomplete: about {unseen:,} more are in "{queue.name}". {why}'
-        )
+        raise LettersOutOfReach(f'This is incomplete: about {unseen:,} more are in "{queue.name}". {why}')
 
     def remove(self, letters: Sequence[DeadLetter]) -> None:
         if (queue := self._queue) is None:
@@ -99,7 +97,7 @@ class SqsDeadQueue(DeadQueue):
     def _require_no_channel(self) -> None:
         """A channel's dead-letter queue is made before it, so one that is not found may be hidden from us."""
         if self._queues.find(self._queues.name(self._channel), fresh=True):
-            raise wire.LettersOutOfReach(
+            raise LettersOutOfReach(
                 f'SQS does not show the dead-letter queue "{self._queues.dead_name(self._channel)}". '
                 'Allow sqs:GetQueueUrl on it or, if it does not exist, run "shunter apply".'
             )

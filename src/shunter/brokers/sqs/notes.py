@@ -226,13 +226,15 @@ def _value(note: Note) -> str:
 
 def _packed(remarks: tuple[Failure, ...]) -> str:
     """Fit them into one tag, by leaving out those in the middle and then by cutting the texts."""
-    rows = [(round(each.at, 3), each.attempt, each.error) for each in remarks]
+    rows = [(round(each.at, 3), each.attempt, each.error, each.started_in) for each in remarks]
     while len(text := base64.b64encode(zlib.compress(msgspec.json.encode(rows), 9)).decode()) > TAG_LENGTH:
         if len(rows) > 2:
             del rows[1]
         else:
-            longest = max(len(error) for *_, error in rows)
-            rows = [(at, attempt, error[: longest * 7 // 8]) for at, attempt, error in rows]
+            longest = max(len(error) for _, _, error, _ in rows)
+            rows = [(at, attempt, error[: longest * 7 // 8], where) for at, attempt, error, where in rows]
+            if not longest:  # Only a long channel name is left to drop.
+                rows = [(at, attempt, error, None) for at, attempt, error, _ in rows]
     return text
 
 
@@ -240,6 +242,6 @@ def _unpacked(text: str | None) -> tuple[Failure, ...]:
     if text:
         with suppress(ValueError, zlib.error, msgspec.MsgspecError):
             packed = zlib.decompress(base64.b64decode(text))
-            rows = msgspec.json.decode(packed, type=list[tuple[float, int, str]])
+            rows = msgspec.json.decode(packed, type=list[tuple[float, int, str, str | None]])
             return tuple(Failure(*row) for row in rows if 0 <= row[0] <= wire.LAST_TIME)
     return ()
