@@ -60,7 +60,7 @@ class App:
         self.hooks: list[Callable[..., Any]] = []
         self._workers: WeakSet[Worker] = WeakSet()
         if config is None:
-            self.brokers = Brokers(from_keys(**self._keys))
+            self.brokers = Brokers(replace(from_keys(**self._keys), program=_caller().rpartition(":")[0]))
         else:
             self.brokers = Brokers(
                 self._completed(config if isinstance(config, Config) else load(config, broker=broker))

@@ -20,6 +20,7 @@ MAX_CAUSE = 200
 MAX_ERROR = 500
 MAX_DETAIL = 16_000
 MAX_FAILURES = 30
+RETRY_NOTE = "retry, no attempt spent"
 
 
 class Ack(Struct, frozen=True, cache_hash=True):
@@ -107,6 +108,8 @@ def with_failure(message: Parcel, error: str | None, now: float, started_in: str
     if error is None:
         return message.failures
     lines = [line + "\n" for line in message.failures.split("\n") if line]
+    if not error.startswith(RETRY_NOTE):  # Such notes only tell for how long a message has been put off.
+        lines = [line for line in lines if f'"error":"{RETRY_NOTE}' not in line]
     lines.append(as_line(Failure(now, message.attempt, storable(error, MAX_ERROR), started_in)))
     del lines[1 : -(MAX_FAILURES - 1)]
     return "".join(lines)

@@ -20,6 +20,7 @@ from shunter.brokers.sql.sqlite import SqliteBroker
 from shunter.config.load import from_keys
 from shunter.deadletters import DeadLetters
 from shunter.dispatch.retry import after_exception
+from shunter.operations.settings import store_settings
 from shunter.outcomes import ACK, Dead, Requeue
 from shunter.parcels import new_parcels
 from shunter.runtime.screen import screen
@@ -36,7 +37,7 @@ class Channel(RuleBasedStateMachine):
         keys = {"fifo": True, "on_exhausted": on_exhausted, "max_attempts": 2, "lease": 10}
         config = from_keys(broker=f"sqlite:///{self.folder.name}/db", channels={"cuts": keys, "aside": None})
         self.brokers = Brokers(config, self.clock, lambda url, _: SqliteBroker(url, clock=self.clock))
-        self.brokers.declare(update=True)
+        store_settings(self.brokers, self.brokers.config, (), applying=True)
         self.channel, self.broker = self.brokers.channel("cuts"), self.brokers.default
         self.consumer = self.broker.consume(self.channel, lambda: None)
         self.letters = DeadLetters(self.brokers, "cuts")

@@ -141,4 +141,5 @@ class Config(Struct, frozen=True):
     accept_retention: bool = False
     create: bool = True  # False only checks that queues and tables exist.
     path: str | None = None
+    program: str | None = None  # Where there is no file, the module that declared all this.
     text: str = ""  # The file as it was read.

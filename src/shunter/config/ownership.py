@@ -59,9 +59,14 @@ def created(declared: Channel, origin: str) -> Channel:
     return replace(declared, version=1, origin=origin)
 
 
-def origin_of(config: Config) -> str:
-    """Tells a file that was edited from another app's. Containers share paths, so the host counts too."""
-    return _digest((socket.gethostname(), os.path.realpath(config.path)))[:16] if config.path else ""
+def origin_of(config: Config, *, reads: bool = False) -> str:
+    """Tells a file that was edited from another app's. Containers share paths, so the host counts too.
+
+    A program that declares its channels in Python stands for the file. As a reader it needs no origin,
+    since it applies with its handlers.
+    """
+    path = config.path or (None if reads else config.program)
+    return _digest((socket.gethostname(), os.path.realpath(path)))[:16] if path else ""
 
 
 def revise(
@@ -103,6 +108,11 @@ def revise(
             earlier = (*(each for each in earlier if each != last), last)[-_VERSIONS_REMEMBERED:]
         alone = not differing(declared, after, SHARED)
         after = replace(after, version=stored.version + 1, earlier=earlier, origin=origin if alone else "")
+    elif reads and stored.origin not in (
+        "",
+        origin,
+    ):  # The file that stated them may no longer take them back.
+        after = replace(stored, broker=declared.broker, version=stored.version + 1, origin="")
     else:
         after = replace(stored, broker=declared.broker)
     kept = differing(declared, after, SHARED if applying else spoken_for)

@@ -8,11 +8,11 @@ from __future__ import annotations
 from itertools import groupby
 
 from shunter.message import Failure, Parcel
-from shunter.outcomes import kind_of
+from shunter.outcomes import RETRY_NOTE, kind_of
 
 NO_ATTEMPT = "no attempt spent"
 UNAVAILABLE = f"unavailable, {NO_ATTEMPT}"
-RETRY = f"retry, {NO_ATTEMPT}"
+RETRY = RETRY_NOTE
 CRASH = f"crash, {NO_ATTEMPT}"
 _DEATH = "dead in "  # A redrive adds such a line.
 

@@ -22,10 +22,9 @@ def store_settings(
     brokers: Brokers, config: Config, reads: Collection[str], *, applying: bool, by: str | None = None
 ) -> list[Revision]:
     """Every refusal that can be foreseen comes before the first change, on whichever broker."""
-    origin = origin_of(config)
 
     def plan(broker: Broker, channels: Sequence[Channel]) -> list[Revision]:
-        return _plan(broker, channels, reads, applying, origin, config.create)
+        return _plan(broker, channels, config, reads, applying)
 
     plans = {broker: plan(broker, its) for broker, its in brokers.by_broker(config.channels.values()).items()}
     for broker, revisions in plans.items():
@@ -74,13 +73,9 @@ def record_rules(brokers: Brokers, versions: dict[str, str], running: dict[str, 
 
 
 def _plan(
-    broker: Broker,
-    channels: Sequence[Channel],
-    reads: Collection[str],
-    applying: bool,
-    origin: str,
-    may_change: bool,
+    broker: Broker, channels: Sequence[Channel], config: Config, reads: Collection[str], applying: bool
 ) -> list[Revision]:
+    origins = {reading: origin_of(config, reads=reading) for reading in (True, False)}
     for channel in channels:
         broker.check(channel)
     stored, revisions = broker.stored_settings(channels), []
@@ -91,11 +86,11 @@ def _plan(
             before,
             reads=channel.name in reads,
             applying=applying,
-            origin=origin,
+            origin=origins[channel.name in reads],
             fixed=broker.fixed_settings,
         )
         if before and revision.changes:
-            if may_change:
+            if config.create:
                 broker.check(revision.after)
                 _refuse_stranding(broker, before, revision.after)
             else:
