@@ -93,7 +93,7 @@ class Channel(RuleBasedStateMachine):
         heads = {line[0] for line in self.lines.values() if line and line[0] not in self.dead}
         assert {each.id for each in batch} <= heads
         assert len(batch) == min(limit, len(heads))
-        for delivery, fate in zip(screen(self.channel, batch, self.now, settlement), fates, strict=False):
+        for delivery, fate in zip(screen(self.brokers, self.channel, batch, settlement), fates, strict=False):
             outcome = {"ack": ACK, "reject": Dead("rejected", "", "")}.get(fate)
             if fate == "fail":
                 outcome = after_exception(self.channel, delivery, ValueError())
