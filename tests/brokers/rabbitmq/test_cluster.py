@@ -158,7 +158,8 @@ def test_a_router_buries_nothing_and_the_commands_answer_with_a_node_down(cluste
         fill(broker, Channel("eingang"), 20)
         doomed.kill()
         # Its messages come back as if it did not exist, and a router would bury them.
-        (error,) = broker.send(Channel("theirs", queue="classic"), parcels(1), timeout=3).values()
+        theirs = Channel("theirs", queue="classic")
+        (error,) = broker.send(theirs, parcels(1), timeout=3).values()
         assert isinstance(error, BrokerError)
         done = project.run("run", "--until-idle")
         assert done.returncode == 0, done.stderr
@@ -179,7 +180,26 @@ def test_the_catalog_of_release_0_1_is_not_taken_for_empty_while_its_node_is_dow
     doomed.start()
     answer(lambda: declared(broker, "other"))
     doomed.kill()
-    assert via(survivor).stored_settings([Channel("kfz")]) == {"kfz": Channel("kfz", max_size=10)}
+    started = via(survivor)
+    assert answer(lambda: started.stored_settings([Channel("kfz")])) == {"kfz": Channel("kfz", max_size=10)}
+
+
+def test_a_worker_starts_and_retries_while_classic_queues_are_down_with_their_node(cluster, url, via):
+    doomed, survivor, _ = cluster.nodes
+    with closing(BareClient(cluster.url_via([doomed], url))) as bare:
+        bare.declare("theirs")
+        write_former(bare, "shunter.catalog", {})
+        write_former(bare, "shunter.head.kfz", {})
+    ordered = declared(via(survivor), fifo=True)
+    doomed.kill()
+    broker = via(survivor)
+    broker.declare([ordered, Channel("adopted", queue="theirs")], update=True)
+    fill(broker, ordered, 1)
+    for attempt in (1, 2):
+        with closing(reader(broker, ordered)) as consumer:
+            (head,) = take(consumer)
+            assert head.attempt == attempt
+            consumer.settle({Requeue(0, "no"): [head]})
 
 
 def test_without_a_majority_nothing_looks_empty_or_full(cluster, via):

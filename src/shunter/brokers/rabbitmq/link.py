@@ -23,6 +23,7 @@ from shunter.errors import BrokerError
 
 TIMEOUT = 15.0
 CLOSE_TIMEOUT = 3.0
+PROBE_TIMEOUT = 3.0
 FORBIDDEN, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
 
 Done = Callable[[Any], None]
@@ -36,6 +37,10 @@ class Declined(BrokerError):
         self.code = code
         # The same code also comes for a queue whose node is down.
         self.no_such_queue = code == NOT_FOUND and (" no queue " in text or text.endswith("not found"))
+
+
+class Unanswered(BrokerError):
+    """One queue did not answer in time, and the connection may be well."""
 
 
 class Connection:
@@ -123,6 +128,7 @@ class Session:
 
     def __init__(self, connection: Connection, timeout: float) -> None:
         self.connection = connection
+        self.probing = False  # Whether a late answer ends only this session, and soon.
         self.failure: BrokerError | None = None
         self.on_end: Callable[[BrokerError], None] = lambda failure: None
         self._answers: set[Future[Any]] = set()
@@ -211,8 +217,12 @@ class Session:
             if failure := self.failure or self.connection.failure:
                 raise failure.with_traceback(None)
             self.connection.post(run)
-            return answer.result(timeout)
+            return answer.result(PROBE_TIMEOUT if self.probing else timeout)
         except TimeoutError:
+            if self.probing:
+                raise Unanswered(
+                    f"It did not answer within {PROBE_TIMEOUT:g} s. Its node may be down."
+                ) from None
             raise self.connection.give_up(timeout) from None
         finally:
             self._answers.discard(answer)
@@ -277,6 +287,18 @@ class Link:
         finally:
             if session.alive:
                 self._spare.append(session)
+
+    def probe(self, queue: str) -> int:
+        """The ready messages of a queue that may be a classic one.
+
+        While its node is down, 4.x keeps the session waiting for a minute. That must not cost the connection.
+        """
+        session = self.open()
+        session.probing = True
+        try:
+            return session.count(queue)[0]
+        finally:
+            session.post(DriverChannel.leave)
 
     def close(self) -> None:
         if self._connection is not None:

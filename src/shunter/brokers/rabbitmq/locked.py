@@ -57,6 +57,9 @@ class LockedQueue:
         with self._link.borrow() as session:
             return session.count(self.name)[0]
 
+    def probe(self) -> None:
+        self._link.probe(self.name)
+
     def publish(self, records: Sequence[Record], timeout: float = TIMEOUT) -> str:
         """Add records without the lock, and return the id of the last."""
         ids = [uuid.uuid4().hex for _ in records]

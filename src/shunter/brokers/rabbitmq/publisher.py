@@ -186,8 +186,7 @@ class Publisher:
         had_messages = False
         while doubtful := _doubtful(queue, errors, len(items), ordered):
             try:
-                with self._link.borrow() as session:
-                    has_messages = session.count(queue)[0] > 0  # Without a leader it counts as empty.
+                has_messages = self._link.probe(queue) > 0  # Without a leader it counts as empty.
             except BrokerError as error:
                 return errors | {index: _explained(queue, errors[index], error) for index in doubtful}
             if had_messages and has_messages:

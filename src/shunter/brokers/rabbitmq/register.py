@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from shunter.brokers.rabbitmq.link import TIMEOUT, Declined
+from shunter.brokers.rabbitmq.link import TIMEOUT, Declined, Unanswered
 from shunter.brokers.rabbitmq.locked import Held, Lock, LockedQueue, Record, out_of_reach
 from shunter.errors import BrokerError
 
@@ -26,6 +26,7 @@ _REVISION = "shunter-revision-1"  # The number is the version of the stored form
 _MOST_LOOKS = 2
 _RENEWAL_TIMEOUT = 3.0
 _RENEWAL_PAUSE = 60.0  # After one that failed, as under an alarm or without the permission to write.
+_DOWN_PAUSE = 20.0  # So that not every read waits for a node that is down.
 
 log = logging.getLogger("shunter.rabbitmq")
 
@@ -79,21 +80,33 @@ class Register(Generic[T]):
 
 
 class FormerRegister(Register[T]):
-    """A register in the classic queue where release 0.1 keeps it. Where there is none, we ask only once."""
+    """A register in the classic queue where release 0.1 keeps it. That lives on one node, which may be down."""
 
     def __init__(self, queue: LockedQueue, kind: type[T]) -> None:
         super().__init__(queue, kind, create=False)
-        self._absent = False
+        self._absent = False  # Where there is none, we ask only once.
+        self._down_until = 0.0
 
     def read(self) -> T | None:
-        return None if self._absent else super().read()
+        return super().read() if self._is_there() else None
 
     def update(self, change: Callable[[T | None], T]) -> bool:
-        return not self._absent and super().update(change)
+        return self._is_there() and super().update(change)
 
-    def _pass_over(self, error: Declined) -> None:
-        super()._pass_over(error)
-        self._absent = True
+    def _is_there(self) -> bool:
+        if self._absent:
+            return False
+        if time.monotonic() >= self._down_until:
+            try:
+                self._queue.probe()
+            except Declined as error:
+                self._pass_over(error)
+                self._absent = True
+            except Unanswered:
+                self._down_until = time.monotonic() + _DOWN_PAUSE
+        if time.monotonic() < self._down_until:
+            raise BrokerError(f'The queue "{self._queue.name}" does not answer. Its node may be down.')
+        return not self._absent
 
 
 def _revision(record: Held | None) -> int:

@@ -14,7 +14,7 @@ from shunter.brokers.admission import missing_queue
 from shunter.brokers.rabbitmq import catalog
 from shunter.brokers.rabbitmq.catalog import Catalog, Listing
 from shunter.brokers.rabbitmq.delays import DELAY_PREFIX, Route, Stop
-from shunter.brokers.rabbitmq.link import NOT_FOUND, PRECONDITION_FAILED, Declined, Link
+from shunter.brokers.rabbitmq.link import NOT_FOUND, PRECONDITION_FAILED, Declined, Link, Unanswered
 from shunter.brokers.rabbitmq.locked import QUORUM, LockedQueue
 from shunter.brokers.rabbitmq.publisher import Publisher
 from shunter.brokers.rabbitmq.register import FormerRegister, Register
@@ -79,6 +79,18 @@ class Topology:
                 return None
             raise
 
+    def _exists(self, queue: str) -> bool:
+        """A classic queue whose node is down exists, and must not keep a worker from its other channels."""
+        try:
+            self.link.probe(queue)
+        except Declined as error:
+            if error.code != NOT_FOUND:
+                raise
+            return not error.no_such_queue
+        except Unanswered:
+            pass
+        return True
+
     def ready(self, *queues: str) -> int:
         return sum((self.count(queue) or (0, 0))[0] for queue in queues)
 
@@ -95,7 +107,7 @@ class Topology:
             for channel in channels:
                 self._verify(channel)
             return
-        exists = {it.name: self.count(queue_of(outcome[it.name])) is not None for it in wanted}
+        exists = {it.name: self._exists(queue_of(outcome[it.name])) for it in wanted}
         for name in exists:  # Before anything is changed.
             self._check_queue(outcome[name], known.channels.get(name), exists[name])
         built = []
@@ -118,7 +130,7 @@ class Topology:
 
     def _make_dead_queue(self, channel: Channel) -> bool:
         name = dead_queue_of(channel)
-        if missing := self.count(name) is None:
+        if missing := not self._exists(name):
             self.catalog.update(lambda now: replace(now, dead_queues=now.dead_queues | {name}))
             self._make(name, QUORUM)
         if not channel.queue:
@@ -197,9 +209,9 @@ class Topology:
     def _verify(self, channel: Channel) -> None:
         needed = [queue_of(channel), dead_queue_of(channel)]
         head, former = head_queues_of(channel)
-        if channel.fifo and self.count(head) is None and self.count(former) is None:
+        if channel.fifo and not (self._exists(head) or self._exists(former)):
             needed.append(head)
-        if missing := [name for name in needed if self.count(name) is None]:
+        if missing := [name for name in needed if not self._exists(name)]:
             names = " or ".join(f'"{name}"' for name in missing)
             raise ConfigError(
                 f'RabbitMQ has no queue {names} for the channel "{channel.name}", and "create" is false. '
