@@ -16,11 +16,7 @@ IN_ORDER = {"fifo": True, "on_exhausted": "dead"}
     [("sqlite", False), ("rabbitmq", False), *((each, True) for each in EACH)],
     indirect=["anywhere"],
 )
-def test_an_outage_under_a_brake_kills_none_and_reorders_no_group(request, anywhere, fifo):
-    if fifo and request.node.callspec.params["anywhere"] == "rabbitmq":
-        request.applymarker(
-            pytest.mark.xfail(reason="The brake does not count one head's failures.", strict=True)
-        )
+def test_an_outage_under_a_brake_kills_none_and_reorders_no_group(anywhere, fifo):
     app = anywhere(kfz=BRAKED | (IN_ORDER if fifo else {}))
     up, failures, done = threading.Event(), [], []
 

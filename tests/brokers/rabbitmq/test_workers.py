@@ -55,6 +55,18 @@ def test_a_router_loses_no_message_to_a_deleted_destination(project, rabbitmq_ur
     assert bare.get("kfz-dead")[2] == b"second"
 
 
+def test_apply_refuses_a_new_queue_and_its_cure_works(project, rabbitmq_url, bare):
+    project.write("shunter.yaml", f"broker: {rabbitmq_url}\nchannels:\n  kfz:\n")
+    assert project.run("apply").returncode == 0
+    project.write("shunter.yaml", f"broker: {rabbitmq_url}\nchannels:\n  kfz: {{max_length: 5}}\n")
+    refused = project.run("apply")
+    assert (refused.returncode, "rabbitmqctl delete_queue kfz" in refused.stderr) == (2, True)
+    bare.channel.queue_delete("kfz")
+    done = project.run("apply")
+    assert done.returncode == 0, done.stderr
+    assert project.app().brokers.default.describe("kfz").max_length == 5
+
+
 def test_the_command_line_redrives_a_foreign_dead_letter_queue(project, rabbitmq_url, bare):
     bare.declare("orders-dlq")
     bare.declare("orders", dead_letter_exchange="", dead_letter_routing_key="orders-dlq")
