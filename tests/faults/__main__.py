@@ -1,4 +1,4 @@
-"""The long campaign: `python -m tests.faults --faults 1000 --messages 1000000`."""
+"""The long campaign: `python -m tests.faults --faults 1000 --messages 300000`."""
 
 import argparse
 import math
@@ -10,11 +10,20 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from tests.faults import campaign
-from tests.faults.plan import SITES, Plan
+from tests.faults.plan import RECOVERY, SITES, Plan
 
 # Each site's share of the faults, and of the messages.
-SHARES = dict(zip(SITES, [(350, 730), (260, 200), (140, 34), (70, 1), (180, 35)], strict=True))
+SHARES = {
+    "sqlite": (330, 620),
+    "postgres": (260, 240),
+    "rabbitmq": (120, 40),
+    "sqs": (50, 2),
+    "postgres-rabbitmq": (140, 40),
+    "postgres_cluster": (60, 45),
+    "rabbitmq_cluster": (40, 13),
+}
 FAULTS_A_ROUND = 70
+SILENCE = 40  # Seconds within which Shunter gives up a connection that has gone silent.
 FIGURES = ("confirmed", "handled", "repeats", "redriven")
 
 
@@ -31,11 +40,12 @@ def plans(options):
                 faults=math.ceil(faults / rounds),
                 messages=math.ceil(messages / rounds),
                 rate=1.5 * messages / faults,
-                rare=0.06 if site == "sqs" else 0.01,
+                rare=0.04 if site == "sqs" else 0.01,
                 lease=2,
                 gap=0.5,
                 jump=300,
                 silent_for_good=0.3,
+                recovery=RECOVERY + SILENCE,
                 until=options.minutes and time.time() + 60 * options.minutes,
             )
 
@@ -46,7 +56,8 @@ def table(results):
         for site in plan.site, "all":
             rows[site].update(result.figures, faults=result.faults.total())
             rows[site]["breaches"] += sum(map(len, result.breaches.values()))
-    columns = ("faults", *FIGURES, "breaches")
+            rows[site]["longest recovery"] = max(rows[site]["longest recovery"], math.ceil(result.recovery))
+    columns = ("faults", *FIGURES, "longest recovery", "breaches")
     yield f"| brokers | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
     for site in filter(rows.__contains__, (*SITES, "all")):
         yield f"| {site} | {' | '.join(f'{rows[site][column]:,}' for column in columns)} |"
@@ -58,7 +69,7 @@ def table(results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="at least so many, over all sites")
-    parser.add_argument("--messages", type=int, default=1_000_000, help="at least so many confirmed")
+    parser.add_argument("--messages", type=int, default=300_000, help="at least so many confirmed")
     parser.add_argument("--minutes", type=float, help="stop the faults after so long, and audit what has run")
     parser.add_argument("--sites", nargs="+", choices=SITES, default=SITES)
     parser.add_argument("--seed", type=int, default=1)

@@ -7,16 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-import msgspec
-
-from tests.faults.audit import DIED, LOST, SKIPPED, STUCK, Audit
+from tests.faults.audit import DIED, LOST, SKIPPED, SLOW, STUCK, Audit
+from tests.faults.clocks import Stopwatch
 from tests.faults.crew import Crew
 from tests.faults.faults import Faults
+from tests.faults.incidents import Incidents
 from tests.faults.ledger import Ledger
-from tests.faults.plan import ROLES, SQL
+from tests.faults.plan import PATIENCE, SENDERS, SQL
+from tests.faults.service import CALM, SEND_SLOWLY, SUBSCRIBED
 from tests.faults.site import Site
+from tests.faults.striking import Stalled
 
-PATIENCE = 120  # Seconds without any progress, after which a round is stuck.
 AT_ONCE = 3
 
 
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     faults: Counter
     figures: Counter
     breaches: dict[str, list[str]]
+    recovery: float = 0.0  # Seconds on the stopwatch.
 
 
 def run(plan, folder):
@@ -31,7 +33,7 @@ def run(plan, folder):
     if _is_late(plan):
         return Result(Counter(), Counter(), {})
     folder.mkdir(parents=True)
-    (folder / "plan.json").write_bytes(msgspec.json.encode(plan))
+    plan.write(folder)
     with ExitStack() as stack:
         site = stack.enter_context(Site(plan))
         ledger = stack.enter_context(closing(Ledger(folder)))
@@ -47,65 +49,95 @@ class Round:
     def __init__(self, plan, folder, site, ledger, crew):
         self._plan, self._folder, self._site, self._ledger, self._crew = plan, folder, site, ledger, crew
         self._audit = Audit(plan)
-        self._faults = Faults(plan, site, crew, self._audit, folder)
+        self._families = [each(plan, site, crew, self._audit, ledger, folder) for each in (Faults, Incidents)]
         self._struck = Counter()
-        self._roles = ROLES[:1]  # The first worker declares the channels.
+        self._roles = ()
         self._stalls = []
         self._judged = 0
+        self._stopwatch, self._recovery = None, 0.0
         self._progress_at = time.monotonic()
 
     def play(self):
-        self._await("the first worker's start", self._all_up)
-        self._roles = ROLES
-        self._await("the start", self._all_up)
+        self._start("worker-1")  # It declares the channels.
+        self._start("worker-2", "neighbour")
+        (self._folder / SUBSCRIBED).touch()
+        self._start(*SENDERS, "redrive")
         self._strike()
         self._recover()
         breaches = self._breaches()
-        for kind, examples in (STUCK, self._stalls), (DIED, self._crew.accidents):
+        slow = [f"handlers were still at work after {self._recovery:.0f} s"] if self._is_slow else []
+        for kind, examples in (STUCK, self._stalls), (DIED, self._crew.accidents), (SLOW, slow):
             if examples:
                 breaches[kind] = examples + breaches.get(kind, [])
-        return Result(self._struck, self._audit.figures, breaches)
+        return Result(self._struck, self._audit.figures, breaches, self._recovery)
+
+    def _start(self, *roles):
+        self._roles += roles
+        self._await(f"the start of {roles}", self._all_up)
 
     def _strike(self):
         plan, figures, deck, running = self._plan, self._audit.figures, [], {}
         chance = random.Random(plan.seed)
+        kinds = {fault.name for fault in self._deal(chance)}
+        wanted = len(kinds) if plan.faults is None else plan.faults
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            while self._quiet_for < PATIENCE:
+            while True:
                 for fault in [fault for fault, future in running.items() if future.done()]:
                     if running.pop(fault).result() is not False:
                         self._struck[fault.name] += 1
+                if self._quiet_for > PATIENCE and not self._stalls:
+                    self._stall("work between the faults")
                 begun = self._struck.total() + len(running)
-                enough = begun >= plan.faults and figures["confirmed"] >= plan.messages
-                if not running and (enough or _is_late(plan)):
+                enough = begun >= wanted and figures["confirmed"] >= plan.messages
+                over = enough or self._stalls or _is_late(plan)
+                if over and not running:
                     return
                 # Faults keep step with the work, or on a busy machine they would strike only idle processes.
-                due = begun < plan.faults and figures["handled"] >= 0.9 * plan.messages * begun / plan.faults
+                due = begun < wanted and figures["handled"] >= 0.9 * plan.messages * begun / wanted
                 down = any(fault.name == "broker restart" for fault in running)
-                if due and not (down or _is_late(plan)) and len(running) < AT_ONCE:
-                    deck = deck or self._faults.deck(chance)
-                    busy = {fault.target for fault in running}
-                    if fault := next((fault for fault in deck if fault.target not in busy), None):
+                if due and not (down or over) and len(running) < AT_ONCE:
+                    if plan.faults is None:
+                        played = {*self._struck, *(fault.name for fault in running)}
+                        deck = [fault for fault in deck if fault.name not in played]
+                    deck = deck or self._deal(chance, without=played if plan.faults is None else ())
+                    busy = {target for fault in running for target in fault.targets}
+                    if fault := next((fault for fault in deck if not fault.targets & busy), None):
                         deck.remove(fault)
                         running[fault] = pool.submit(
                             self._inflict, fault, random.Random(f"{plan.seed} {begun}")
                         )
                 self._pass(plan.gap)
-            self._stall("work between the faults")
+
+    def _deal(self, chance, without=()):
+        """Return every fault that the site can have and the plan allows, shuffled."""
+        deck = [fault for family in self._families for fault in family.deck(chance)]
+        chance.shuffle(deck)
+        only = self._plan.only
+        return [fault for fault in deck if fault.name in (only or [fault.name]) and fault.name not in without]
 
     def _inflict(self, fault, chance):
         self._note(f"{fault.name}: {fault.target}")
-        landed = fault.strike(chance)
-        self._note(f"healed {fault.name}: {fault.target}")
-        return landed
+        try:
+            return fault.strike(chance)
+        except Stalled as what:
+            return self._stall(what)
+        finally:
+            self._note(f"healed {fault.name}: {fault.target}")
 
     def _recover(self):
         """Nothing is restarted to help. One worker has to finish alone, so the other cannot cover for it."""
         self._note("calm")
+        self._stopwatch = Stopwatch()
         self._await("the restarts", self._all_up)
-        self._dismiss("sender-1", "sender-2", "worker-2")
-        (self._folder / "calm").touch()
-        self._await("the backlog", self._is_drained)
-        self._dismiss("worker-1")
+        self._dismiss(*SENDERS, "worker-2")
+        (self._folder / CALM).touch()
+        self._await("the backlog", lambda: self._is_slow or self._is_drained())
+        if not self._is_slow:
+            self._dismiss("worker-1", "neighbour")
+
+    @property
+    def _is_slow(self):
+        return self._recovery > self._plan.recovery
 
     def _is_drained(self):
         if self._audit.waiting or self._audit.looks < self._judged + 2:
@@ -125,7 +157,7 @@ class Round:
 
     def _all_up(self):
         pids = {process.pid for process in self._crew.processes.values()}
-        return len(pids) == len(self._roles) and pids <= self._audit.started
+        return len(pids) == len(self._roles) and pids <= self._audit.started.keys()
 
     def _await(self, what, condition):
         self._progress_at = time.monotonic()
@@ -149,10 +181,13 @@ class Round:
         figures = self._audit.figures
         before = figures["handled"]
         self._audit.read(self._ledger.news())
+        if self._stopwatch:
+            self._stopwatch.tick()
         if figures["handled"] > before:
             self._progress_at = time.monotonic()
-        slowly = self._folder / "send slowly"
-        if (1 - 2 * self._plan.rare) * figures["confirmed"] - figures["handled"] > 3 * self._plan.rate:
+            self._recovery = self._stopwatch.seconds if self._stopwatch else 0.0
+        slowly = self._folder / SEND_SLOWLY
+        if len(self._audit.outstanding) > 3 * self._plan.rate:
             slowly.touch()
         else:
             slowly.unlink(missing_ok=True)

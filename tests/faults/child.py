@@ -1,4 +1,4 @@
-"""`python -m tests.faults.child FOLDER ROLE` is one process under test."""
+"""`python -m tests.faults.child ROLE` is one process under test. $ROUND names the round's folder."""
 
 import faulthandler
 import logging
@@ -24,6 +24,7 @@ def main(folder, role):
     threading.Thread(target=end_with_the_harness, daemon=True).start()
     faulthandler.register(signal.SIGUSR1)
     logging.basicConfig(format=f"%(asctime)s {role} %(process)d %(message)s")
+    logging.getLogger("shunter").setLevel(logging.INFO)
     logging.getLogger("pika").propagate = False
 
     from tests.faults.service import Service  # Only now, since Shunter keeps references to `time.time`.
@@ -32,4 +33,4 @@ def main(folder, role):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(os.environ["ROUND"]), sys.argv[1])

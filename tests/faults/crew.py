@@ -1,14 +1,13 @@
 """The processes under test, and a supervisor that starts each again when it has ended."""
 
-import json
 import signal
 import subprocess
 import sys
 from itertools import count
 from pathlib import Path
 
-from tests.faults import traffic
 from tests.faults.plan import ROLES, UNREACHABLE_AT_START
+from tests.faults.rules import RulesFiles
 
 _EXPECTED = (0, -signal.SIGKILL, UNREACHABLE_AT_START)
 
@@ -17,11 +16,10 @@ class Crew:
     def __init__(self, plan, site, folder):
         self.processes = {}
         self.accidents = []
+        self.files = RulesFiles(plan, site, folder)
         self._site, self._folder = site, folder
         self._dismissed = set()
         self._incarnations = count()
-        for role in ROLES:
-            (folder / f"{role}.yaml").write_text(json.dumps(traffic.rules(plan, site.urls(role)), indent=1))
 
     def keep_running(self, roles=ROLES):
         for role in roles:
@@ -51,11 +49,17 @@ class Crew:
             process.communicate()
 
     def _start(self, role):
+        self.files.write(role)
+        own = {
+            "ROUND": self._folder,
+            "RELEASE": self.files.versions[role].release,
+            "INCARNATION": next(self._incarnations),
+        }
         with open(self._folder / "log", "a") as log:
             self.processes[role] = subprocess.Popen(
-                [sys.executable, "-m", "tests.faults.child", self._folder, role],
+                [sys.executable, "-m", "tests.faults.child", role],
                 cwd=Path(__file__).parents[2],
-                env={**self._site.environment(role), "INCARNATION": str(next(self._incarnations))},
+                env=self._site.environment(role) | {name: str(value) for name, value in own.items()},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -1,41 +1,28 @@
-"""The faults. Each strikes, lasts a while and heals. One that found nothing to strike returns False."""
+"""The faults of processes, clocks, networks and brokers."""
 
 import signal
 import sqlite3
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import psycopg
 
 from tests.faults import clocks, traffic
-from tests.faults.plan import ROLES, SQL
+from tests.faults.plan import ROLES, SENDERS, SQL, WORKERS
+from tests.faults.striking import Fault, Striker
 from tests.support.databases import Database
 
 _COMMITS = {"postgres": b"COMMIT", "sqs": b"DeleteMessage"}
 
 
-class Fault(NamedTuple):
-    name: str
-    target: str  # Faults overlap, unless they have the same target.
-    strike: Callable
-
-
-class Faults:
-    def __init__(self, plan, site, crew, audit, folder):
-        self._plan, self._site, self._crew, self._audit = plan, site, crew, audit
-        self._clocks = clocks.offsets(folder)
-
+class Faults(Striker):
     def deck(self, chance):
-        """Every fault that the site can have, shuffled."""
-        workers, senders = ROLES[:2], ROLES[2:4]
         deck = [
-            *(Fault("kill a worker", role, partial(self.kill, role)) for role in workers),
-            Fault("kill a sender", role := chance.choice(senders), partial(self.kill, role)),
+            *(Fault("kill a worker", role, partial(self.kill, role)) for role in WORKERS),
+            Fault("kill a sender", role := chance.choice(SENDERS), partial(self.kill, role)),
             Fault("kill the redrive", "redrive", partial(self.kill, "redrive")),
-            Fault("freeze", role := chance.choice(workers), partial(self.freeze, role)),
+            Fault("freeze", role := chance.choice(WORKERS), partial(self.freeze, role)),
             Fault("freeze", role := chance.choice(ROLES), partial(self.freeze, role)),
             Fault("clock jump", "clocks", self.jump),
         ]
@@ -44,16 +31,22 @@ class Faults:
                 deck.append(Fault("full disk", part, partial(self.fill, broker)))
             if broker.kind in SQL:
                 deck.append(Fault("locked database", part, partial(self.lock, broker)))
+            if broker.cluster and broker.kind == "postgres":
+                deck.append(Fault("failover", part, partial(self.fail_over, broker.cluster)))
+                deck.append(Fault("address on the standby", part, partial(self.mislead, broker.cluster)))
+            if broker.cluster and broker.kind == "rabbitmq":
+                for role in WORKERS:
+                    strike = partial(self.lose_node, broker.cluster, role)
+                    deck.append(Fault("loss of a node", f"{part}, {role}", strike))
             if broker.server:
                 deck.append(Fault("broker restart", part, partial(self.restart, broker)))
                 for name, strike in ("cut", self.cut), ("hang", self.hang), ("cut in a commit", self.ambush):
                     for role in (
-                        chance.choice(workers),
+                        chance.choice(WORKERS),
                         chance.choice(ROLES[2:] if part == "home" else ROLES[4:]),
                     ):
                         deck.append(Fault(name, f"{role} to {part}", partial(strike, broker, role)))
-        chance.shuffle(deck)
-        return [fault for fault in deck if fault.name in (self._plan.only or [fault.name])]
+        return deck
 
     def kill(self, role, chance):
         if process := self._at_work(role):
@@ -70,13 +63,16 @@ class Faults:
     def jump(self, chance):
         """One process's clock, or that of all where they share a SQLite file. Then the slower ones catch up."""
         one_machine = any(broker.kind == "sqlite" for broker in self._site.brokers.values())
-        before = self._clocks[0]
+        offsets = clocks.offsets(self._folder)
+        before = offsets[0]
         after = before + chance.choice([-1, 1]) * self._plan.jump
+        self._record("jumping", True)
         for index in range(len(ROLES)) if one_machine else [chance.randrange(len(ROLES))]:
-            self._clocks[index] = after
+            offsets[index] = after
         self._last(chance)
         for index in range(len(ROLES)):
-            self._clocks[index] = max(before, after)
+            offsets[index] = max(before, after)
+        self._record("jumping", False)
 
     def fill(self, broker, chance):
         # RabbitMQ calls a disk full, and raises its alarm, with 50 MB left.
@@ -101,6 +97,28 @@ class Faults:
         broker.server.kill()
         self._last(chance, 0.5)
         broker.server.start()
+
+    def fail_over(self, cluster, chance):
+        cluster.lose_primary()
+        self._last(chance)
+        cluster.promote()
+        cluster.rebuild_standby()
+
+    def mislead(self, cluster, chance):
+        """The address comes back to the primary, and the connections that were made meanwhile stay open."""
+        cluster.point_at(cluster.standby)
+        self._last(chance)
+        cluster.address.lead_to(cluster.primary.url)
+
+    def lose_node(self, cluster, role, chance):
+        """The node stays away until work has gone on without it, and a worker has started without it."""
+        node = chance.choice(cluster.nodes)
+        node.kill()
+        try:
+            self._await_fresh_work()
+            self._restart(role)
+        finally:
+            node.start()
 
     def cut(self, broker, role, chance):
         broker.proxies[role].refuse()
@@ -127,10 +145,3 @@ class Faults:
             time.sleep(0.05)
         proxy.restore()
         return proxy.replies_cut > before
-
-    def _at_work(self, role):
-        process = self._crew.processes.get(role)
-        return process if process and process.pid in self._audit.started and process.poll() is None else None
-
-    def _last(self, chance, leases=2):
-        time.sleep(self._plan.lease * leases * chance.uniform(0.3, 1))

@@ -10,9 +10,9 @@ from unittest.mock import patch
 
 from tests.faults.plan import ROLES, SQL
 from tests.support.databases import Database
-from tests.support.postgres import PostgresServer
+from tests.support.postgres import PostgresCluster, PostgresServer
 from tests.support.proxy import Proxy
-from tests.support.rabbitmq import RabbitServer
+from tests.support.rabbitmq import RabbitCluster, RabbitServer
 from tests.support.sqs import SqsServer
 
 _ROOMY = "size=1g"
@@ -50,6 +50,8 @@ class Disk(ExitStack):
 
 
 class Broker(ExitStack):
+    cluster = None
+
     def __init__(self, kind, lease):
         super().__init__()
         self.kind = kind
@@ -72,18 +74,33 @@ class Broker(ExitStack):
         return self.url if self.kind in ("sqlite", "sqs") else self.proxies[role].url
 
 
-class Site(ExitStack):
-    """SQS has a store. RabbitMQ by itself has none, so that its dead letters are redriven from their queue."""
+class Cluster(ExitStack):
+    """Several servers as one broker. Its faults are those of its nodes, so it has no proxies and no disk."""
 
+    server = disk = None
+
+    def __init__(self, kind, lease):
+        super().__init__()
+        self.kind, self._lease = kind, lease
+        self.cluster = self.enter_context({"postgres": PostgresCluster, "rabbitmq": RabbitCluster}[kind]())
+        self.url = self.cluster.url
+
+    def url_for(self, role):
+        if self.kind == "postgres":
+            return self.url
+        nodes, first = self.cluster.nodes, ROLES.index(role) % 3
+        return f"{self.cluster.url_via(nodes[first:] + nodes[:first])}?heartbeat={self._lease}"
+
+
+class Site(ExitStack):
     def __init__(self, plan):
         super().__init__()
         kinds = dict(zip(("home", "far"), plan.brokers, strict=False))
         if plan.site == "sqs":
             kinds["store"] = "sqlite"
         with ExitStack() as stack:
-            self.brokers = {
-                part: stack.enter_context(Broker(kind, plan.lease)) for part, kind in kinds.items()
-            }
+            make = Cluster if plan.is_cluster else Broker
+            self.brokers = {part: stack.enter_context(make(kind, plan.lease)) for part, kind in kinds.items()}
             self._home = home = self.brokers["home"]
             if home.kind in SQL:
                 columns = f"place {_SERIAL[home.kind]} PRIMARY KEY, channel TEXT, id TEXT"
@@ -95,7 +112,7 @@ class Site(ExitStack):
 
     def environment(self, role):
         endpoint = {"AWS_ENDPOINT_URL": self._home.proxies[role].url} if self._home.kind == "sqs" else {}
-        return {**os.environ, **endpoint}
+        return {**os.environ, **endpoint, "DATABASE": self._home.url}
 
     def effects(self):
         if self._home.kind not in SQL:
