@@ -104,3 +104,32 @@ def test_browsing_shows_messages_in_order_and_takes_none(rig):
         pytest.skip(str(refusal))
     assert seen == ["1", "2", "3"]
     assert [(each.attempt, each.lost) for each in rig.reader(channel).take(3)] == [(1, 0)] * 3
+
+
+def test_stored_settings_are_found_by_the_name_alone(rig):
+    channel = rig.channel(fifo=True, on_exhausted="dead", types=("a",), version=3, earlier=("x" * 32,))
+    assert rig.open().stored_settings([Channel("claims"), Channel("other")]) == {"claims": channel}
+
+
+def test_of_two_writers_of_one_version_the_first_wins(rig):
+    first = rig.channel(types=("first",), version=2)
+    rig.channel(types=("second",), version=2)
+    assert rig.open().stored_settings([first]) == {"claims": first}
+
+
+def test_a_notice_shows_to_others_until_it_is_replaced_or_taken_down(rig):
+    claims, orders, other = rig.channel(), rig.channel("orders"), rig.open()
+    rig.broker.post_notice("worker-1", {claims: "old", orders: "old"}, 600)
+    other.post_notice("worker-2", {claims: "new"}, 600)
+    assert other.notices(claims) == {"worker-1": "old", "worker-2": "new"}
+    rig.broker.post_notice("worker-1", {orders: "next"}, 600)
+    assert (other.notices(claims), other.notices(orders)) == ({"worker-2": "new"}, {"worker-1": "next"})
+    rig.broker.post_notice("worker-1", {}, 0)
+    assert other.notices(orders) == {}
+
+
+def test_a_notice_that_is_not_renewed_expires(rig):
+    claims = rig.channel()
+    rig.broker.post_notice("worker-1", {claims: "gone"}, 1)
+    rig.broker.post_notice("worker-2", {claims: "stays"}, 600)
+    eventually(lambda: rig.broker.notices(claims) == {"worker-2": "stays"})

@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -204,3 +205,27 @@ def test_a_refused_copy_can_be_buried_even_if_its_channel_is_gone(rig):
     rig.broker.declare([channel], update=False)
     [letter] = rig.dead_letters(channel, 1)
     assert (letter.body, letter.reason, letter.attempts) == (b"orphan", "no-receiver", 0)
+
+
+def test_an_unknown_outcome_is_never_acknowledged(rig):
+    class Shelve(msgspec.Struct, frozen=True):
+        pass
+
+    channel = rig.channel()
+    rig.send(channel, "kept")
+    reader = rig.reader(channel)
+    taken = reader.take(1)
+    with pytest.raises(TypeError, match="Shelve"):
+        reader.settle({Shelve(): taken})
+    assert reader.settle({RELEASE: taken}) == []
+    assert bodies(reader.take(1)) == ["kept"]
+
+
+def test_a_note_joins_the_failures_and_spends_no_attempt(rig):
+    channel = rig.channel()
+    rig.send(channel, "noted")
+    reader = rig.reader(channel)
+    for number in range(4):
+        reader.finish(1, Requeue(note=f"waiting: try {number}"))
+    [again] = reader.take(1)
+    assert (again.attempt, [each.error for each in again.errors]) == (1, ["waiting: try 0", "waiting: try 3"])

@@ -58,6 +58,15 @@ def test_a_stop_lets_running_handlers_finish_and_costs_the_rest_nothing(project,
     assert [(each.attempt, each.lost) for each in app.peek("kfz")] == [(1, 0)] * 98
 
 
+def test_a_fifo_handler_that_outlasts_the_grace_period_goes_back_as_the_process_ends(project, given):
+    app = given("{fifo: true, lease: 1h}", 2, WAITING)
+    worker = project.start("run", "team:app", "--grace", "10ms")
+    eventually(lambda: project.lines("started"))
+    worker.terminate()
+    assert worker.wait() == 0
+    eventually(lambda: [(each.attempt, each.lost) for each in app.peek("kfz")] == [(1, 0)] * 2)
+
+
 def test_a_handler_that_outlasts_the_grace_period_spends_no_attempt(project, given):
     app = given("{max_attempts: 1}", 2, WAITING)
     worker = project.start("run", "team:app", "--grace", "10ms")
