@@ -113,7 +113,7 @@ class Assembly:
             brokers.adopt(config)
             self._rules = rules
             self._read([in_force(channel, stored.get(channel.name)) for channel in declared], stopped)
-        _log_kept_settings(revisions)
+        _log_kept_settings(config, revisions)
         record_rules(brokers, {source: live.file_version for source, live in rules.items()}, running)
 
     def _read(self, channels: list[Channel], stopped: Container[str]) -> None:
@@ -276,10 +276,20 @@ def check_examples(config: Config, compiled: Iterable[CompiledRouter]) -> None:
                 raise ConfigError(f"{finding.text} Mend the rule or the example.")
 
 
-def _log_kept_settings(revisions: list[Revision]) -> None:
+def _log_kept_settings(config: Config, revisions: list[Revision]) -> None:
     for revision in revisions:
         if revision.kept:
             log.warning("%s", kept_text(revision, applying=False))
+    fifo = {each.after.name for each in revisions if each.after.fifo}
+    for router in config.routers.values():
+        for name in (
+            () if router.source in fifo else fifo & {it for rule in router.rules for it in rule.to.channels}
+        ):
+            log.warning(
+                '"%s" is a FIFO channel, but "%s" keeps no order for what is routed there',
+                name,
+                router.source,
+            )
 
 
 def _check_support(brokers: Brokers, config: Config) -> None:

@@ -1,6 +1,7 @@
 """A dependency that is down costs no message an attempt."""
 
 import socket
+import sqlite3
 import threading
 import urllib.request
 
@@ -66,6 +67,9 @@ def test_real_clients_that_cannot_connect_are_an_outage(closed_port):
         (ConnectionError(), {"max_attempts": 1, "brake": 10}, True),
         (Unavailable("down"), {"max_attempts": 1}, True),
         (Unavailable("down", after="soon"), {}, False),
+        (psycopg.errors.DiskFull(), {}, True),
+        (sqlite3.OperationalError("database or disk is full"), {}, True),
+        (sqlite3.OperationalError("no such table: claims"), {}, False),
         (FileNotFoundError(2, "no such file"), {}, False),
         (psycopg.errors.ProgramLimitExceeded(), {}, False),
         (Reject(ConnectionError()), {}, False),

@@ -10,6 +10,7 @@ from shunter import Message, Transaction
 from shunter.brokers.sql.transactions import postgres
 from tests.support.databases import Database
 from tests.support.postgres import PostgresServer
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 PAY = "INSERT INTO payouts VALUES (1)"
@@ -153,3 +154,44 @@ def test_a_constraint_that_fails_at_the_commit_is_no_outage(make_app, database):
     [letter] = app.dead_letters("claims")
     assert letter.cause.startswith("TransactionError")
     assert "foreign key" in letter.detail.lower()
+
+
+@only_postgres
+@pytest.mark.parametrize("first", ["statement", "send"])
+def test_an_outage_costs_no_attempt_whatever_the_handler_makes_of_it(make_app, database, first):
+    make_app(database.url, claims={"max_attempts": 1}, letters={}).send("claims", "")
+    attempts = []
+    with Proxy(database.url) as proxy, make_app(proxy.url, claims={"max_attempts": 1}) as app:
+
+        @app.handler("claims")
+        def handler(message: Message, tx: Transaction):
+            attempts.append(message.attempt)
+            if len(attempts) == 1:
+                proxy.refuse()
+            try:
+                if first == "send":
+                    tx.send("letters", "")
+                tx.connection.execute(PAY)
+            except Exception as error:
+                raise ValueError("the handler's own word for it") from error
+            finally:
+                proxy.restore()
+
+        with app.start():
+            eventually(lambda: database.run("TABLE payouts"))
+    assert attempts == [1, 1]
+
+
+@only_postgres
+def test_a_full_disk_costs_no_attempt(make_app, database):
+    app, attempts = make_app(database.url, claims={"max_attempts": 1}), []
+
+    @app.handler("claims")
+    def handler(message: Message, tx: Transaction):
+        attempts.append(message.attempt)
+        tx.connection.execute(PAY if attempts[1:] else "DO $$ BEGIN RAISE disk_full; END $$")
+
+    app.send("claims", "")
+    with app.start():
+        eventually(lambda: database.run("TABLE payouts"))
+    assert attempts == [1, 1]

@@ -12,17 +12,18 @@ from shunter.errors import BrokerError
 _NO_WAY_THERE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 # Clients such as httpx, requests, redis and botocore have classes of their own, which only their names connect.
 _CLASS_NAME = re.compile(r"Time[dD]?[oO]ut|Connect(ion|or)?(Error|Failure|Refused|Reset|Lost|DoesNotExist)")
-_POSTGRES_AWAY = ("08", "57P01", "57P02", "57P03", "53300")
+_POSTGRES_AWAY = ("08", "57P01", "57P02", "57P03", "53100", "53300")
 _MYSQL_AWAY = (2002, 2003, 2005, 2006, 2013)
+_SQLITE_FULL = "database or disk is full"
 _LONGEST_CHAIN = 50
 
 
 def is_outage(error: BaseException) -> bool:
     """Whether the exception's chain holds a failure to connect or a timeout."""
-    return any(map(_is_away, chain_of(error)))
+    return any(map(_is_away, _chain_of(error)))
 
 
-def chain_of(error: BaseException) -> Iterator[BaseException]:
+def _chain_of(error: BaseException) -> Iterator[BaseException]:
     """The exception, with all that caused it, that it wraps or that it groups. `from None` ends the chain."""
     found = [error]
     for each in found:
@@ -47,9 +48,9 @@ def _is_away(error: BaseException) -> bool:
 
 
 def _is_database_away(error: BaseException) -> bool:
-    """Database drivers have one class for a lost server and for much else. The error's code tells which."""
+    """Database drivers have one class for a server that is lost or full, and for much else. The error's code tells which."""
     for name in ("sqlstate", "pgcode"):
         if hasattr(error, name):
             code = getattr(error, name)
             return code is None or str(code).startswith(_POSTGRES_AWAY)
-    return bool(error.args) and type(error.args[0]) is int and error.args[0] in _MYSQL_AWAY
+    return error.args[:1] == (_SQLITE_FULL,) or any(error.args[:1] == (code,) for code in _MYSQL_AWAY)

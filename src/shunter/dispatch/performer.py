@@ -22,9 +22,7 @@ from shunter.dispatch import transaction
 from shunter.dispatch.binding import binding_for
 from shunter.dispatch.choice import chosen_route
 from shunter.dispatch.handler import Handler, as_context
-from shunter.dispatch.outages import chain_of
-from shunter.dispatch.retry import after_crash, after_exception, after_outage
-from shunter.errors import BrokerError, Reject, Retry
+from shunter.dispatch.retry import after_crash, after_exception
 from shunter.message import Delivery, Message
 from shunter.outcomes import ACK, COMMITTED, RELEASE, Outcome
 
@@ -212,11 +210,4 @@ class Performer:
             results.append((deliveries[0], COMMITTED))
             return
         log.debug("handler %s raised", self.handler.name, exc_info=error)
-        judge = after_outage if self._met_own_outage(error) else after_exception
-        results += [(delivery, judge(self.channel, delivery, error)) for delivery in deliveries]
-
-    def _met_own_outage(self, error: BaseException) -> bool:
-        """Whether a `Transaction` failed because the broker is away, which no message may pay for."""
-        if not self.transactional or isinstance(error, (Reject, Retry)):
-            return False
-        return any(isinstance(each, BrokerError) for each in chain_of(error))
+        results += [(delivery, after_exception(self.channel, delivery, error)) for delivery in deliveries]

@@ -65,14 +65,14 @@ def after_exception(channel: Channel, delivery: Delivery, error: BaseException) 
     if isinstance(error, Reject):
         return Dead("rejected", cause, storable(text, MAX_DETAIL), line)
     if _sits_out_outages(channel, delivery) and _is_outage(error):
-        return after_outage(channel, delivery, error)
+        return _after_outage(channel, delivery, error)
     if channel.max_attempts is not None and delivery.attempt >= channel.max_attempts:
         return Dead("failed", cause, _traceback(error) or line, line)
     wait = backoff(channel, delivery.attempt, random.random())
     return Requeue(wait, line, lost=0, awaited=channel.max_attempts is not None)
 
 
-def after_outage(channel: Channel, delivery: Delivery, error: BaseException, pause: float = 0.0) -> Outage:
+def _after_outage(channel: Channel, delivery: Delivery, error: BaseException, pause: float = 0.0) -> Outage:
     """The message waits for about an eighth of the time that its outage has lasted, in steps that double."""
     runs = notes.runs_of(delivery)
     lasted = notes.span(runs[-1][1]) if runs and runs[-1][0] == notes.UNAVAILABLE else 0.0
@@ -100,7 +100,7 @@ def after_crash(delivery: Delivery, *, alone: bool) -> Outcome:
 def _as_asked(channel: Channel, delivery: Delivery, wish: Retry | Unavailable) -> Requeue:
     after = None if wish.after is None else seconds(wish.after, f"{type(wish).__name__}'s after")
     if isinstance(wish, Unavailable):
-        return after_outage(channel, delivery, wish, after or 0.0)
+        return _after_outage(channel, delivery, wish, after or 0.0)
     wait = max(channel.backoff if after is None else after, _SHORTEST_RETRY)
     return Requeue(wait, lost=0, awaited=False, note=f"{notes.RETRY}: {cause_of(wish)}")
 

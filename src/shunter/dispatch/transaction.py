@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from shunter.errors import Unsupported
+from shunter.errors import BrokerError, Unsupported
 from shunter.parcels import Duration, delay_for, for_one_commit, new_parcels, parcel_stream
 
 if TYPE_CHECKING:
-    from shunter.brokers.port import Broker, BrokerTransaction
+    from shunter.brokers.port import Broker
     from shunter.brokers.registry import Brokers
     from shunter.brokers.sql.broker import SqlBroker
+    from shunter.brokers.sql.transactions.base import HandlerTransaction
     from shunter.config.model import Channel
     from shunter.message import Delivery, Parcel
 
@@ -21,7 +22,7 @@ class Transaction:
 
     __slots__ = ("_broker", "_brokers", "_work")
 
-    def __init__(self, brokers: Brokers, source: Channel, work: BrokerTransaction) -> None:
+    def __init__(self, brokers: Brokers, source: Channel, work: HandlerTransaction) -> None:
         self._brokers = brokers
         self._broker = brokers.of(source)
         self._work = work
@@ -67,7 +68,10 @@ class Transaction:
         return self._send(channel, for_one_commit(stream, clock), delay)
 
     def _send(self, name: str, parcels: list[Parcel], delay: Duration | None) -> list[str]:
-        channel = self._brokers.sendable(name)
+        try:
+            channel = self._brokers.admitting(self._brokers.sendable(name), parcels)
+        except BrokerError as outage:
+            self._work.postpone(outage)
         if self._brokers.of(channel) is not self._broker:
             raise Unsupported(
                 f'"{name}" is on another broker, which this transaction cannot commit to. Use an outbox: '
@@ -86,6 +90,9 @@ def call_within(brokers: Brokers, delivery: Delivery, call: Callable[[Transactio
     try:
         call(Transaction(brokers, source, work))
         return work.commit(delivery)
+    except Exception:
+        work.raise_outage()
+        raise
     finally:
         work.rollback()
 

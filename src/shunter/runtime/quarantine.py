@@ -31,9 +31,8 @@ PUT_OFF = Requeue(0.25)
 # By lost leases: the size of the first group, and how many must pass for it to grow by one.
 _GROUPS = {2: (32, 1), 3: (4, 2)}
 _LATER_GROUPS = (1, 8)
-_TRIAL_SECONDS = (
-    5.0  # How long the next trial waits for one. It doubles with each loss, to catch slow crashes.
-)
+_TRIAL_SECONDS = 5.0
+_TRIAL_GROWTH = 1.5
 _LONGEST_DRAIN = 2.0
 _LONGEST_HOLD_BACK = 5.0
 _REMEMBERED = 50_000
@@ -61,7 +60,7 @@ class Quarantine:
         self._passed: Counter[int] = Counter()  # By lost leases.
         self._survived: dict[str, None] = {}
         self._trial: Trial | None = None
-        self._next_trial_at = 0.0
+        self._trial_began: float | None = None  # While its message runs.
         self._waiting: tuple[Neighbour, Delivery] | None = (
             None  # A last trial, until the others have drained.
         )
@@ -134,7 +133,7 @@ class Quarantine:
                 self._passed[delivery.lost] += passed
                 if (trial := self._trial) and trial.delivery is delivery:
                     trial.end()
-                    self._next_trial_at = 0.0
+                    self._trial_began = None
                     self._let_others_go()
 
     def close(self, wait: float) -> None:
@@ -145,7 +144,7 @@ class Quarantine:
     def _consider(self, pump: Neighbour, suspect: Delivery, running: int) -> Outcome | None:
         first, passes_per_step = _GROUPS.get(suspect.lost, _LATER_GROUPS)
         size = first + self._passed[suspect.lost] // passes_per_step
-        if self._waiting or (suspect.lost >= TRIED_AFTER and monotonic() < self._next_trial_at):
+        if self._waiting or (suspect.lost >= TRIED_AFTER and self._must_await_trial(suspect)):
             return PUT_OFF
         if size > 1:
             return None if running < size else PUT_OFF
@@ -161,14 +160,19 @@ class Quarantine:
             self._begin_trial(pump.channel, suspect)
         return None
 
+    def _must_await_trial(self, suspect: Delivery) -> bool:
+        if (began := self._trial_began) is None or self._trial is None:
+            return False
+        return monotonic() - began < _head_start(min(suspect.lost, self._trial.delivery.lost))
+
     def _begin_trial(self, channel: Channel, suspect: Delivery) -> None:
         if self._trial:
             self._trial.end()  # It has run for long, so a crash from now on is more likely this one's.
-        seconds = _TRIAL_SECONDS * 2 ** min(suspect.lost - TRIED_AFTER, 12)
-        # Beside another such suspect, only a crash soon after the start can be laid to this one.
-        in_company = any(each.lost >= TRIED_AFTER for each in list(self._running.values()))
-        self._trial = Trial(self._brokers.of(channel), channel, suspect, seconds if in_company else math.inf)
-        self._next_trial_at = monotonic() + seconds
+        # Beside other such suspects, only a crash soon after the start can be laid to this one.
+        company = [each.lost for each in list(self._running.values()) if each.lost >= TRIED_AFTER]
+        blamed_for = _head_start(min(suspect.lost, *company)) * (_TRIAL_GROWTH - 1) if company else math.inf
+        self._trial = Trial(self._brokers.of(channel), channel, suspect, blamed_for)
+        self._trial_began = monotonic()
 
     def _let_others_go(self) -> None:
         if self._waiting is None and self._holding_back_since > -math.inf:
@@ -178,3 +182,8 @@ class Quarantine:
     def _wake_all(self) -> None:
         for neighbour in self._neighbours():
             neighbour.wake()
+
+
+def _head_start(lost: int) -> float:
+    """How long one trial runs before the next may join it. It grows, so that a slow crash is found too."""
+    return _TRIAL_SECONDS * _TRIAL_GROWTH ** min(lost - TRIED_AFTER, 20)

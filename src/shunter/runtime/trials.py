@@ -107,7 +107,7 @@ class Trial:
 
     def abandon(self) -> None:
         """Whoever was given the message has not come back, so the notice stays."""
-        self._stands = not self._over.is_set()
+        self._stands |= not self._over.is_set()
         self._over.set()
 
     def _post(self, renewal: int) -> None:

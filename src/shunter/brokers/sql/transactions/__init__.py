@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from shunter.brokers.port import BrokerTransaction
 from shunter.brokers.sql.sqlite import SqliteDatabase
-from shunter.brokers.sql.transactions.base import Transactions, another_database
+from shunter.brokers.sql.transactions.base import HandlerTransaction, Transactions, another_database
 from shunter.brokers.sql.transactions.sqlite import SqliteTransactions
 from shunter.config.model import Channel
 from shunter.connections import borrow
@@ -36,7 +35,7 @@ def _for_database(database: Any) -> Transactions:
     return PostgresTransactions(database)
 
 
-def begin(broker: SqlBroker, delivery: Delivery | None = None) -> BrokerTransaction:
+def begin(broker: SqlBroker, delivery: Delivery | None = None) -> HandlerTransaction:
     """Told its delivery, a transaction can end the one that an earlier holder of the lease left open."""
     return of(broker).begin(delivery)
 

@@ -77,6 +77,9 @@ class HandlerTransaction(BrokerTransaction):
     def _is_outage(self, error: Exception) -> bool:
         """Whether this error of the driver's is the database's fault, and not the handler's."""
 
+    def postpone(self, outage: BrokerError) -> NoReturn:
+        self._guard.postpone(outage)
+
     def raise_outage(self) -> None:
         """Raise `Retry` if an outage has undone the transaction, whatever the handler made of that."""
         if isinstance(self._guard.fault, Retry):

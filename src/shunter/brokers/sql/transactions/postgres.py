@@ -174,7 +174,9 @@ class PostgresTransaction(HandlerTransaction):
     def _is_outage(self, error: Exception) -> bool:
         if getattr(error, "sqlstate", None) in _HANDLER_TOO_SLOW:
             return False
-        return isinstance(error, NoAnswer) or bool(self._real and self._real.closed)
+        return isinstance(error, (NoAnswer, psycopg.errors.DiskFull)) or bool(
+            self._real and self._real.closed
+        )
 
     def _open(self) -> None:
         self._real = real = self._pool.take(time.monotonic() + SEND_TIMEOUT)
