@@ -36,6 +36,15 @@ def test_suspects_run_in_groups_that_grow_and_none_dies_for_lost_leases(make_app
     assert peaks[0] <= {2: 32, 3: 4, 8: 1}[lost] < max(peaks)
 
 
+def test_a_message_that_loses_its_lease_without_end_spends_attempts(make_app):
+    app = make_app(kfz={"max_attempts": 1})
+    app.handler("kfz")(lambda claim: None)
+    app.send("kfz", 1)
+    lose_leases(app, "kfz", 25)
+    assert app.run(until_idle=True) == {"dead": 1}
+    assert ["lost its lease 25 times" in each.detail for each in app.dead_letters("kfz")] == [True]
+
+
 def test_fresh_messages_and_other_channels_pass_a_suspect_and_doctor_names_it(make_app):
     app, go, handled = make_app(inbox={}, kfz={}, other={}), threading.Event(), []
     app.router("r", source="inbox", rules=[{"to": "other"}])

@@ -59,6 +59,10 @@ class Consumer(ABC):
         """Whether messages that were ready at the last `receive` may still be on their way here."""
         return False
 
+    def overran(self, delivery: Delivery) -> bool:
+        """True once, if the broker took this back because it was held for longer than the broker allows."""
+        return False
+
     @abstractmethod
     def settle(self, settlement: Settlement) -> list[Delivery]:
         """Carry out the outcomes, and return the deliveries whose lease turned out to be lost.

@@ -48,7 +48,7 @@ def _is_away(error: BaseException) -> bool:
 
 
 def _is_database_away(error: BaseException) -> bool:
-    """Database drivers have one class for a server that is lost or full, and for much else. The error's code tells which."""
+    """Database drivers use one class for a lost or full server and for much else. The code tells which."""
     for name in ("sqlstate", "pgcode"):
         if hasattr(error, name):
             code = getattr(error, name)

@@ -25,7 +25,8 @@ from shunter.runtime.forward import Forwarder
 from shunter.runtime.handover import Handover
 from shunter.runtime.loops import stop_loops
 from shunter.runtime.meter import Meter, result_of
-from shunter.runtime.quarantine import SUSPECT_AFTER, Quarantine
+from shunter.runtime.overruns import Overruns
+from shunter.runtime.quarantine import Quarantine
 from shunter.runtime.screen import screen
 from shunter.runtime.stage import Stage
 from shunter.runtime.warnings import Warnings
@@ -66,6 +67,7 @@ class Pump:
         self._consumer = self.broker.consume(channel, self._announce)
         self._forwarder = Forwarder(channel, brokers)
         self._handover = Handover(self.broker, channel, worker)
+        self._overruns = Overruns(self._consumer)
         self._held: dict[int, Delivery] = {}
         self._decided: Settlement = {}
         self._unsettled: Settlement = {}
@@ -199,14 +201,14 @@ class Pump:
             return
         if len(batch) == limit:  # After a smaller batch, the consumer announces the next.
             self._more = True
-        if returned := {each.id for each in batch if each.lost >= SUSPECT_AFTER}:
-            self._quarantine.survived(each for each in self._held.values() if each.id in returned)
+        if returned := {each.id for each in batch if each.lost}:
+            self._note_lost([each for each in self._held.values() if each.id in returned])
         self._held.update(zip(map(id, batch), batch, strict=True))
         decided: Settlement = {}
         try:
             admitted = self.brake.pick(screen(self._brokers, self.channel, batch, decided), decided)
             if returned:
-                admitted = self._without_waiting_suspects(admitted, decided)
+                admitted = self._screen_returned(admitted, decided)
             if admitted:
                 self.stage.accept(admitted)
         except (BrokerError, UnknownChannel):
@@ -219,8 +221,15 @@ class Pump:
         if self._decided or returned:
             self.wake()
 
-    def _without_waiting_suspects(self, batch: list[Delivery], decided: Settlement) -> list[Delivery]:
-        suspects = [each for each in batch if self._quarantine.is_suspect(each)]
+    def _note_lost(self, deliveries: list[Delivery]) -> None:
+        self._overruns.note(deliveries)
+        self._quarantine.survived(deliveries)
+
+    def _screen_returned(self, batch: list[Delivery], decided: Settlement) -> list[Delivery]:
+        """Those that may run now, of a batch in which some have lost leases."""
+        batch = self._overruns.screen(self.channel, batch, decided)
+        if not (suspects := [each for each in batch if self._quarantine.is_suspect(each)]):
+            return batch
         self.meter.suspect(suspects)
         kept_out = set(map(id, suspects)) - set(map(id, self._quarantine.admit(self, suspects, decided)))
         return [each for each in batch if id(each) not in kept_out]
@@ -264,7 +273,7 @@ class Pump:
                 self.channel.name,
             )
             gone = set(map(id, lost))
-            self._quarantine.survived(lost)
+            self._note_lost(lost)
             self._forget(RELEASE, lost)
             settled = {outcome: [d for d in group if id(d) not in gone] for outcome, group in settled.items()}
         for outcome, deliveries in settled.items():

@@ -2,6 +2,7 @@
 
 import subprocess
 import textwrap
+import threading
 from contextlib import closing
 
 import pytest
@@ -80,6 +81,17 @@ def test_a_handler_that_outlasts_the_consumer_timeout_is_named_and_counted(broke
     eventually(lambda: '"consumer_timeout"' in caplog.text)
     assert consumer.settle({ACK: slow}) == slow
     assert take(consumer)[0].lost == 1
+
+
+def test_a_handler_that_always_outlasts_the_consumer_timeout_does_not_loop_for_ever(make_app, rabbitmq_url):
+    app, go = make_app(rabbitmq_url, kfz={"max_attempts": 2, "backoff": "10ms"}), threading.Event()
+    app.handler("kfz", concurrency=4)(lambda claim: go.wait() and None)
+    app.send("kfz", {})
+    with app.start():
+        eventually(lambda: app.status()["kfz"].dead)
+        go.set()
+    [letter] = app.dead_letters("kfz")
+    assert (letter.reason, letter.attempts, "longer than the broker" in letter.detail) == ("failed", 2, True)
 
 
 def test_an_alarm_fails_sends_by_name_while_acknowledgements_go_on(broker, node):

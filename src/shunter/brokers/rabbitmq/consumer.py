@@ -44,6 +44,7 @@ class Lease(Struct, gc=False):
     since: float
     entered: float | None = None
     settled_early: bool = False  # By a call that then failed, and may be repeated.
+    overran: bool = False
 
 
 class Parked(Struct, order=True):
@@ -138,6 +139,11 @@ class RabbitConsumer(Consumer):
                     delivery.token.settled_early = held.get(delivery.token.tag) is not delivery.token
                 raise
             return [delivery for delivery in lost if not delivery.token.settled_early]
+
+    def overran(self, delivery: Delivery) -> bool:
+        overran: bool = delivery.token.overran
+        delivery.token.overran = False
+        return overran
 
     def extend(self, deliveries: Sequence[Delivery]) -> None:
         """A delivery is held for as long as its session lives."""
@@ -309,7 +315,11 @@ class RabbitConsumer(Consumer):
 
     def _on_end(self, feed: Feed, failure: BrokerError) -> None:
         name = self.channel.name
-        if isinstance(failure, Declined) and "timed out" in str(failure):
+        timed_out = isinstance(failure, Declined) and "timed out" in str(failure)
+        if (timed_out or feed.cancelled_by_broker) and (leases := list(feed.held.values())):
+            for lease in leases:  # The others only share the session with the oldest.
+                lease.overran = lease.since == leases[0].since
+        if timed_out:
             log.warning(
                 'A message of "%s" was held for longer than RabbitMQ\'s "consumer_timeout", and was taken '
                 "back. Raise that limit, or shorten the handler. %s",

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from shunter.brokers.port import BATCH_BYTES, Consumer
-from shunter.brokers.sqs.api import BATCH_ENTRIES, Api, Json
+from shunter.brokers.sqs.api import BATCH_ENTRIES, MAX_HOLD, Api, Json
 from shunter.brokers.sqs.leases import Lease, Leases
 from shunter.brokers.sqs.notes import Notes
 from shunter.brokers.sqs.poller import GLIMPSE, SHORT_WAIT, Poller
@@ -114,6 +114,13 @@ class SqsConsumer(Consumer):
                 self._leases().requeue(returns)
             self.expect()
         return [delivery for group in settlement.values() for delivery in group if not delivery.token.settled]
+
+    def overran(self, delivery: Delivery) -> bool:
+        lease: Lease = delivery.token
+        if lease.overran or time.monotonic() - lease.received < MAX_HOLD:
+            return False
+        lease.overran = True
+        return True
 
     def extend(self, deliveries: Sequence[Delivery]) -> None:
         self._extend([delivery.token for delivery in deliveries])

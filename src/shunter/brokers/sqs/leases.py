@@ -44,6 +44,7 @@ class Lease:
         self.receives = int(system["ApproximateReceiveCount"])
         self.first_received = int(system["ApproximateFirstReceiveTimestamp"]) / 1000
         self.received = received
+        self.overran = False
         self.expires = received + seconds
         self.delivery, state = codec.decode(channel, message)
         self.entered = state.entered or codec.sent_at(message)
