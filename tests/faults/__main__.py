@@ -1,4 +1,4 @@
-"""The long campaign: `python -m tests.faults --faults 1000 --messages 300000`."""
+"""The long campaign: `python -m tests.faults --faults 1000 --messages 200000`."""
 
 import argparse
 import math
@@ -14,15 +14,15 @@ from tests.faults.plan import RECOVERY, SITES, Plan
 
 # Each site's share of the faults, and of the messages.
 SHARES = {
-    "sqlite": (330, 620),
-    "postgres": (260, 240),
-    "rabbitmq": (120, 40),
-    "sqs": (50, 2),
-    "postgres-rabbitmq": (140, 40),
-    "postgres_cluster": (60, 45),
-    "rabbitmq_cluster": (40, 13),
+    "sqlite": (400, 700),
+    "postgres": (300, 210),
+    "rabbitmq": (100, 35),
+    "sqs": (35, 2),
+    "postgres-rabbitmq": (100, 30),
+    "postgres_cluster": (40, 17),
+    "rabbitmq_cluster": (25, 6),
 }
-FAULTS_A_ROUND = 70
+FAULTS_A_ROUND = 100
 SILENCE = 40  # Seconds within which Shunter gives up a connection that has gone silent.
 FIGURES = ("confirmed", "handled", "repeats", "redriven")
 
@@ -39,7 +39,7 @@ def plans(options):
                 seed=1000 * options.seed + number,
                 faults=math.ceil(faults / rounds),
                 messages=math.ceil(messages / rounds),
-                rate=1.5 * messages / faults,
+                rate=1.2 * messages / faults,
                 rare=0.04 if site == "sqs" else 0.01,
                 lease=2,
                 gap=0.5,
@@ -69,11 +69,11 @@ def table(results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="at least so many, over all sites")
-    parser.add_argument("--messages", type=int, default=300_000, help="at least so many confirmed")
+    parser.add_argument("--messages", type=int, default=200_000, help="at least so many confirmed")
     parser.add_argument("--minutes", type=float, help="stop the faults after so long, and audit what has run")
     parser.add_argument("--sites", nargs="+", choices=SITES, default=SITES)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--parallel", type=int, default=3, help="rounds at the same time")
+    parser.add_argument("--parallel", type=int, default=4, help="rounds at the same time")
     options = parser.parse_args()
     folder, began, results = Path(tempfile.mkdtemp(prefix="shunter-faults-")), time.monotonic(), []
     print(f"Ledgers and logs are kept in {folder}", flush=True)

@@ -96,10 +96,7 @@ class Round:
                 due = begun < wanted and figures["handled"] >= 0.9 * plan.messages * begun / wanted
                 down = any(fault.name == "broker restart" for fault in running)
                 if due and not (down or over) and len(running) < AT_ONCE:
-                    if plan.faults is None:
-                        played = {*self._struck, *(fault.name for fault in running)}
-                        deck = [fault for fault in deck if fault.name not in played]
-                    deck = deck or self._deal(chance, without=played if plan.faults is None else ())
+                    deck = self._playable(deck, running) or self._playable(self._deal(chance), running)
                     busy = {target for fault in running for target in fault.targets}
                     if fault := next((fault for fault in deck if not fault.targets & busy), None):
                         deck.remove(fault)
@@ -108,12 +105,15 @@ class Round:
                         )
                 self._pass(plan.gap)
 
-    def _deal(self, chance, without=()):
+    def _deal(self, chance):
         """Return every fault that the site can have and the plan allows, shuffled."""
         deck = [fault for family in self._families for fault in family.deck(chance)]
         chance.shuffle(deck)
-        only = self._plan.only
-        return [fault for fault in deck if fault.name in (only or [fault.name]) and fault.name not in without]
+        return [fault for fault in deck if fault.name in (self._plan.only or [fault.name])]
+
+    def _playable(self, deck, running):
+        played, each_once = {*self._struck, *(fault.name for fault in running)}, self._plan.faults is None
+        return [fault for fault in deck if not (fault.name in played and (each_once or fault.once))]
 
     def _inflict(self, fault, chance):
         self._note(f"{fault.name}: {fault.target}")

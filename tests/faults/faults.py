@@ -32,7 +32,7 @@ class Faults(Striker):
             if broker.kind in SQL:
                 deck.append(Fault("locked database", part, partial(self.lock, broker)))
             if broker.cluster and broker.kind == "postgres":
-                deck.append(Fault("failover", part, partial(self.fail_over, broker.cluster)))
+                deck += [Fault("failover", part, partial(self.fail_over, broker.cluster))] * 2
                 deck.append(Fault("address on the standby", part, partial(self.mislead, broker.cluster)))
             if broker.cluster and broker.kind == "rabbitmq":
                 for role in WORKERS:

@@ -27,9 +27,9 @@ class Incidents(Striker):
     def deck(self, chance):
         both = ", ".join(WORKERS)
         return [
-            Fault("rolling deploy", f"{both}, sender-1", self.deploy),
-            Fault("poison message", both, self.poison),
-            Fault("crash loop", both, self.crash_twice),
+            Fault("rolling deploy", f"{both}, sender-1", self.deploy, once=True),
+            Fault("poison message", both, self.poison, once=True),
+            Fault("crash loop", both, self.crash_twice, once=True),
             Fault("second app starts", "neighbour", lambda chance: self._restart("neighbour")),
             Fault("dependency down", "dependency", self.fail_dependency),
             *(

@@ -12,6 +12,7 @@ class Fault(NamedTuple):
     name: str
     target: str  # One, or several with commas between them. Faults overlap, unless they share a target.
     strike: Callable  # It returns False if it found nothing to strike.
+    once: bool = False  # It takes so long that a round plays it no more often.
 
     @property
     def targets(self):
