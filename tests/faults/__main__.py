@@ -14,15 +14,15 @@ from tests.faults.plan import RECOVERY, SITES, Plan
 
 # Each site's share of the faults, and of the messages.
 SHARES = {
-    "sqlite": (400, 700),
-    "postgres": (300, 210),
-    "rabbitmq": (100, 35),
-    "sqs": (35, 2),
-    "postgres-rabbitmq": (100, 30),
-    "postgres_cluster": (40, 17),
-    "rabbitmq_cluster": (25, 6),
+    "sqlite": (450, 720),
+    "postgres": (350, 230),
+    "rabbitmq": (50, 15),
+    "sqs": (25, 1),
+    "postgres-rabbitmq": (60, 15),
+    "postgres_cluster": (40, 14),
+    "rabbitmq_cluster": (25, 5),
 }
-FAULTS_A_ROUND = 100
+FAULTS_A_ROUND = 120
 SILENCE = 40  # Seconds within which Shunter gives up a connection that has gone silent.
 FIGURES = ("confirmed", "handled", "repeats", "redriven")
 
@@ -73,14 +73,15 @@ def main():
     parser.add_argument("--minutes", type=float, help="stop the faults after so long, and audit what has run")
     parser.add_argument("--sites", nargs="+", choices=SITES, default=SITES)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--parallel", type=int, default=4, help="rounds at the same time")
+    parser.add_argument("--parallel", type=int, default=5, help="rounds at the same time")
     options = parser.parse_args()
     folder, began, results = Path(tempfile.mkdtemp(prefix="shunter-faults-")), time.monotonic(), []
     print(f"Ledgers and logs are kept in {folder}", flush=True)
     with ProcessPoolExecutor(options.parallel) as pool:
         rounds = {
             pool.submit(campaign.run, plan, folder / f"{plan.site}-{plan.seed}"): plan
-            for plan in sorted(plans(options), key=lambda plan: plan.seed)
+            # The sites with the fewest messages are the slow ones, and must not be the last to begin.
+            for plan in sorted(plans(options), key=lambda plan: plan.messages)
         }
         for future in as_completed(rounds):
             plan = rounds[future]
