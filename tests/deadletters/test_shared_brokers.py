@@ -49,7 +49,7 @@ def test_an_idle_run_counts_only_its_own_dead_letters(open_app, rabbitmq_url, ru
     theirs = open_app(broker=rabbitmq_url, channels={"b": {}})
     rules(broker=rabbitmq_url, channels={"a": {}})
     monkeypatch.setattr("shunter.cli.run.log_to_stderr", lambda as_json: None)
-    monkeypatch.setattr("shunter.cli.run.Job.work", lambda job, app: bury(theirs, "b", numbered(1)))
+    monkeypatch.setattr("shunter.cli.run.Job.work", lambda job, app, early: bury(theirs, "b", numbered(1)))
     assert "0 new dead letters" in shunter("run", "--until-idle")
 
 

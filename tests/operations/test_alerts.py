@@ -241,7 +241,7 @@ def test_serve_sends_each_alert_once_even_without_a_store(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(vigil, "_ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(alerts, "_SECONDS_PER_QUEUE", 0.02)
+    monkeypatch.setattr(alerts, "_LEAST_SECONDS_PER_QUEUE", 0.02)
     app = system(rabbitmq_url, alerts={"webhook": webhook.url})
     app.send("kfz", 1)
     with app.receive("kfz", wait=60) as messages:

@@ -58,6 +58,10 @@ def test_a_redrive_reaches_a_whole_fifo_group(run, one_group):
 def test_a_store_shows_a_whole_fifo_group_in_order(sqs_url, sqlite_url, prefix, one_group):
     akte = {"fifo": True, "on_exhausted": "dead", "dead_letters": prefix + one_group, "collect": True}
     with App(broker=sqs_url, store=sqlite_url, channels={"akte": akte}) as app:
+        early = app.dead_letters("akte")
+        assert list(early) == []
+        assert 'Run "shunter apply"' in early.notes[0]
+        app.apply()
         letters = app.dead_letters("akte")
         assert ([letter.json() for letter in letters], letters.notes) == (list(range(25)), [])
 

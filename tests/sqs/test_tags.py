@@ -157,7 +157,7 @@ def test_a_crowd_of_notices_hides_no_value_and_leaves_room_for_settings(broker):
 @both
 def test_the_first_and_the_last_notes_reach_the_next_process(broker, open_broker, channel):
     broker.send(channel, [parcel()])
-    texts = [f"unavailable: the ledger refused connection number {number}" for number in range(8)]
+    texts = [f"refusal {number}: the ledger took no connection" for number in range(8)]
     began = time.time()
     for text in texts:
         process = open_broker()

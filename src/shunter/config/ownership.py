@@ -108,10 +108,8 @@ def revise(
             earlier = (*(each for each in earlier if each != last), last)[-_VERSIONS_REMEMBERED:]
         alone = not differing(declared, after, SHARED)
         after = replace(after, version=stored.version + 1, earlier=earlier, origin=origin if alone else "")
-    elif reads and stored.origin not in (
-        "",
-        origin,
-    ):  # The file that stated them may no longer take them back.
+    elif reads and stored.origin not in ("", origin):
+        # The file that stated them may no longer take them back.
         after = replace(stored, broker=declared.broker, version=stored.version + 1, origin="")
     else:
         after = replace(stored, broker=declared.broker)

@@ -52,7 +52,12 @@ def homes(brokers: Brokers, name: str, notes: list[str]) -> list[Home]:
         raise unknown_channel(storable(name, 100))
     channel, queues, outage = brokers.config.channels.get(name), [], None
     try:
-        channel = locate(brokers, name)
+        declared, channel = channel, locate(brokers, name)
+        if declared and channel and declared.dead_letters not in (None, channel.dead_letters):
+            notes.append(
+                f'The queue "{declared.dead_letters}" was not read, as "{name}" has not been given it '
+                'for its "dead_letters" yet. Run "shunter apply".'
+            )
         source = _with_dead_queue(brokers, name, channel)
         if source and (source.dead_letters == name or not catch_up(brokers, source)):
             queues.append(Queue(brokers, source, notes))

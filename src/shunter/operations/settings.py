@@ -6,6 +6,8 @@ import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from shunter.brokers.port import Broker, Stats
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel, Config
@@ -28,8 +30,8 @@ def store_settings(
 
     plans = {broker: plan(broker, its) for broker, its in brokers.by_broker(config.channels.values()).items()}
     for broker, revisions in plans.items():
-        if unchanged := [each.after for each in revisions if not each.changes]:
-            broker.declare(unchanged, update=True)  # This creates what is missing.
+        if unchanged := [each for each in revisions if not each.changes]:
+            _create_missing(broker, unchanged)
     done = {each.after.name: each for revisions in plans.values() for each in revisions}
     for broker, revisions in plans.items():
         # Where another process has stored its change first, ours is made again on top of that.
@@ -108,6 +110,15 @@ def _refuse_stranding(broker: Broker, before: Channel, after: Channel) -> None:
                 raise ConfigError(
                     f'"{key}" cannot change while "{before.name}" holds {held}. Drain or move them first.'
                 )
+
+
+def _create_missing(broker: Broker, unchanged: list[Revision]) -> None:
+    """It needs no write if all is there, so that a worker can start on a standby."""
+    as_stored = [replace(each.before or each.after, broker=each.after.broker) for each in unchanged]
+    broker.declare(as_stored, update=True)
+    if disowned := [it.after for it in unchanged if it.before and it.before.origin != it.after.origin]:
+        with suppress(BrokerError):  # The reader's next start makes up for it.
+            broker.declare(disowned, update=True)
 
 
 def _write(brokers: Brokers, broker: Broker, revisions: list[Revision], by: str | None) -> list[Channel]:

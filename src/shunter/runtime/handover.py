@@ -33,9 +33,8 @@ def announce(broker: Broker, worker: str, versions: Mapping[Channel, str]) -> No
 
 class Handover:
     def __init__(self, broker: Broker, channel: Channel, worker: str) -> None:
-        self.paused_until = (
-            0.0  # A worker that took such messages back at once would keep them from the other.
-        )
+        # A worker that took such messages back at once would keep them from the other.
+        self.paused_until = 0.0
         self._broker = broker
         self._channel = channel
         self._key = _PREFIX + worker

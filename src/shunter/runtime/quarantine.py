@@ -61,9 +61,7 @@ class Quarantine:
         self._survived: dict[str, None] = {}
         self._trial: Trial | None = None
         self._trial_began: float | None = None  # While its message runs.
-        self._waiting: tuple[Neighbour, Delivery] | None = (
-            None  # A last trial, until the others have drained.
-        )
+        self._waiting: tuple[Neighbour, Delivery] | None = None  # A last trial, while others drain.
         self._holding_back_since = -math.inf
 
     def holds_back(self, pump: Neighbour) -> bool:
