@@ -185,13 +185,9 @@ def borrow(connection: Any) -> Borrowed:
         connection.validate_thread_sharing()
         connection.validate_no_broken_transaction()
         connection.ensure_connection()
-        if (
-            _begins_late(connection.connection)
-            and _around_django_statement not in connection.execute_wrappers
-        ):
-            connection.execute_wrappers.insert(
-                0, _around_django_statement
-            )  # Django pops its own off the end.
+        wrappers = connection.execute_wrappers
+        if _begins_late(connection.connection) and _around_django_statement not in wrappers:
+            wrappers.insert(0, _around_django_statement)  # Django pops its own off the end.
         return borrow(connection.connection)
     if _is_async(connection):
         raise UsageError(

@@ -98,9 +98,8 @@ def test_long_polls_and_a_worker_leave_the_loops_threads_to_others(make_app):
 
 
 def test_a_worker_back_from_an_outage_does_not_take_what_it_is_still_running(make_app, sql_url, monkeypatch):
-    monkeypatch.setattr(
-        Worker, "_keep_leases", lambda self, broker: None
-    )  # As if it had not got through yet.
+    # As if the renewal had not got through yet.
+    monkeypatch.setattr(Worker, "_keep_leases", lambda self, broker: None)
     app, go, started = make_app(sql_url, kfz={"lease": "500ms"}), threading.Event(), []
 
     @app.handler("kfz", concurrency=4)

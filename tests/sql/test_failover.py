@@ -119,9 +119,8 @@ def test_everybody_recovers_by_themselves_and_no_attempt_is_spent(cluster, make_
         with pytest.raises(BrokerError, match="read-only"):
             sender.send("plain", "refused")
         assert onlooker.status()["late"].dead == 0
-        if (
-            outage is not switch_over_and_leave_the_old_primary_up
-        ):  # What commits there later is lost to any client.
+        # What an old primary commits later is lost to any client.
+        if outage is not switch_over_and_leave_the_old_primary_up:
             go_on.set()
             eventually(lambda: started.pumps["plain"].error and started.pumps["late"].error)
         else:

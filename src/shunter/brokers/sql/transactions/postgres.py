@@ -166,9 +166,8 @@ class PostgresTransaction(HandlerTransaction):
             if self._is_outage(error) and not self._guard.over:
                 self._guard.postpone(self._database.failure(error))
             if error.sqlstate in _HANDLER_TOO_SLOW:
-                self._guard.fault = (
-                    error  # If the handler catches it, the next error would look like an outage.
-                )
+                # If the handler catches it, the next error would look like an outage.
+                self._guard.fault = error
             raise
 
     def _is_outage(self, error: Exception) -> bool:
