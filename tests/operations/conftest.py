@@ -1,7 +1,6 @@
 import email
 import email.policy
 import json
-import socket
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -12,12 +11,12 @@ from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from shunter import App
+from tests.support import ports
 
 
 @pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return ports.free_port()
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ from typing import Literal
 
 import pytest
 
+from shunter.runtime import presence
+from shunter.runtime.presence import Presence
 from tests.support.waiting import eventually
 
 
@@ -75,3 +77,68 @@ def test_what_only_the_new_rules_route_is_left_for_them(make_app, unmatched):
         del second.pumps["inbox"].stage.room
         eventually(lambda: old.status()["kfz"].ready == 40)
     assert old.status()["inbox"].dead == 0
+
+
+def lapse(app, worker):
+    """As an outage of the broker would, until that worker has reconnected."""
+    app.brokers.default.post_notice(f"worker-{worker}", {app.brokers.channel("inbox"): "lapsed"}, 0)
+
+
+@pytest.mark.parametrize("old_worker", ["reconnects", "starts"])
+def test_nothing_is_dropped_after_an_outage_before_the_new_worker_is_back(
+    make_app, broker_url, monkeypatch, old_worker
+):
+    monkeypatch.setattr(presence, "TIME_TO_COME_BACK", 1e9)
+    old = make_app(broker_url, inbox={}, kfz={})
+    old.router("r", source="inbox", rules=[{"when": "type == 'a'", "to": "kfz"}], unmatched="drop")
+    old.apply()
+    Presence(old.brokers.default, "new").announce({old.brokers.channel("inbox"): "2"})
+    if old_worker == "starts":
+        lapse(old, "new")
+    with old.start() as worker:
+        if old_worker == "reconnects":
+            [own] = worker._presences.values()
+            own._steady_since = own._posted_at = -1e10
+            lapse(old, "new")
+        old.send("inbox", 1, type="b")
+        eventually(worker.counts)
+        assert worker.counts().keys() == {"returned"}
+
+
+def test_a_worker_that_was_killed_is_waited_for_only_once(make_app, broker_url, monkeypatch):
+    app = make_app(broker_url, inbox={})
+    app.apply()
+    broker, inbox = app.brokers.default, app.brokers.channel("inbox")
+    killed, first, second = (Presence(broker, name) for name in ("killed", "first", "second"))
+    killed.announce({inbox: "2"})
+    lapse(app, "killed")
+    assert first.others(inbox) == {"2"}
+    monkeypatch.setattr(presence, "TIME_TO_COME_BACK", -1.0)
+    first.announce({inbox: "1"})
+    assert (first.others(inbox), second.others(inbox)) == (set(), {"1"})
+
+
+ROUTED_BY_A_TABLE = """
+    from shunter import App
+    from kinds import KINDS
+    app = App("shunter.yaml")
+
+    @app.route("inbox")
+    def choose(kind: str):
+        return KINDS.get(kind)
+    """
+
+
+@pytest.mark.slow
+def test_a_change_in_any_module_of_the_program_makes_another_version(project):
+    project.write("shunter.yaml", "channels: {inbox: , kfz: }")
+    project.write("team.py", ROUTED_BY_A_TABLE)
+    app = project.app()
+    for number, kinds in enumerate([{}, {"boat": "kfz"}], 1):
+        project.write("kinds.py", f"KINDS = {kinds}")
+        project.start("run", "team:app")
+        eventually(lambda number=number: project.log().count("choose") == number)
+    app.send_many("inbox", ["boat"] * 200)
+    eventually(lambda: app.status()["kfz"].ready + app.status()["inbox"].dead == 200)
+    assert app.status()["inbox"].dead == 0
+    assert len(Presence(app.brokers.default, "onlooker").others(app.brokers.channel("inbox"))) == 2

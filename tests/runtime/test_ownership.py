@@ -105,7 +105,42 @@ def test_doctor_names_a_file_that_is_not_in_force_until_apply_goes_back(deploy):
     [finding] = old.doctor()
     assert (finding.kind, "types: [a, b]" in finding.problem) == ("settings-differ", True)
     assert old.apply() == []
-    assert (restart(new).types, old.doctor()) == (("a",), [])
+    assert (stored(old).types, old.doctor()) == (("a",), [])
+
+
+def test_a_release_that_was_rolled_back_can_be_deployed_again(deploy):
+    old, new = deploy("old", "{types: [a]}"), deploy("new", "{types: [a, b]}")
+    for app in (old, new):
+        restart(app)
+    old.apply()
+    assert restart(new).types == restart(old).types == ("a", "b")
+
+
+def test_a_later_file_may_bring_back_earlier_settings(deploy, broker_url):
+    first, second = deploy("v1", "", url=broker_url), deploy("v2", "{ttl: 1h}", url=broker_url)
+    third = deploy("v3", "", url=broker_url, more="  archive:")
+    assert [restart(app).ttl for app in (first, second, first, third, second)] == [
+        None,
+        3600,
+        3600,
+        None,
+        None,
+    ]
+
+
+def test_a_file_that_an_earlier_release_stored_counts_as_older(deploy):
+    old = deploy("old", "{types: [a]}")
+    old.brokers.default.declare([old.config.channels["ledger"]], update=True)
+    restart(deploy("new", "{types: [a, b]}"))
+    assert restart(old).types == ("a", "b")
+
+
+def test_apply_and_doctor_know_a_file_with_which_a_worker_has_read_the_channel(deploy):
+    for app in (deploy("v1", ""), deploy("v2", "{ttl: 1h}")):
+        restart(app)
+    without_handlers = deploy("elsewhere", "", reads=False)
+    assert [each.kind for each in without_handlers.doctor()] == ["settings-differ"]
+    assert (without_handlers.apply(), stored(without_handlers).ttl) == ([], None)
 
 
 def test_an_older_sender_does_not_undo_its_newer_self(deploy):

@@ -14,6 +14,12 @@ def stop_at_3(messages):
             break
 
 
+def stop_at_the_last(messages):
+    for at, _ in enumerate(messages):
+        if at == len(messages) - 1:
+            break
+
+
 def count_up_to_3(messages):
     stop_at_3(messages[at] for at in range(len(messages)))
 
@@ -38,6 +44,8 @@ def left_after(make_app, *steps):
 
 PARTIAL = {
     "break": (stop_at_3, EVERYTHING[3:]),
+    "break at the last": (stop_at_the_last, [9]),
+    "break at the last of a slice": (lambda messages: stop_at_the_last(messages[:4]), EVERYTHING[3:]),
     "enumerate": (lambda messages: stop_at_3(map(itemgetter(1), enumerate(messages))), EVERYTHING[3:]),
     "zip": (lambda messages: list(zip(messages, "abc", strict=False)), EVERYTHING[3:]),
     "islice": (lambda messages: list(islice(messages, 4)), EVERYTHING[3:]),
@@ -91,6 +99,14 @@ def test_only_the_part_that_was_read_is_acknowledged(make_app, step, left):
 )
 def test_a_batch_that_was_handled_whole_is_acknowledged_whole(make_app, steps):
     assert left_after(make_app, *steps) == []
+
+
+def test_to_reach_the_one_message_that_was_asked_for_is_to_handle_it(make_app):
+    app = make_app(kfz={})
+    app.send("kfz", 1)
+    with app.receive("kfz") as messages:
+        next(iter(messages))
+    assert list(app.peek("kfz")) == []
 
 
 def test_a_search_beside_a_loop_cannot_bring_the_same_batch_back_for_ever(make_app):

@@ -114,3 +114,13 @@ def test_the_audit_of_another_apps_subscription_does_not_take_away_one_with_a_tt
     subscribe_as_earlier_release(shop, "a", name="all", ttl=3600)
     subscribe_as_earlier_release(bank, "b", name="all")
     assert (reached(shop, "orders"), reached(bank, "payments")) == ({"a"}, {"b"})
+
+
+def test_delete_names_the_subscriptions_that_send_to_the_channel(project):
+    project.write(
+        "shunter.yaml", "channels: {events: , old: }\nrouters: {r: {from: events, match: all, dynamic: true}}"
+    )
+    project.app().subscribe("r", to="old", name="fraud")
+    assert 'send to "old", and their copies become dead letters once it is gone: fraud.' in (
+        project.run("delete", "old", "--yes").stderr
+    )

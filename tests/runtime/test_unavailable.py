@@ -14,6 +14,7 @@ from shunter.config import build
 from shunter.dispatch.retry import after_exception
 from shunter.message import Delivery
 from shunter.outcomes import Outage, requeued
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
 
@@ -185,8 +186,7 @@ def test_health_and_doctor_name_the_outage(project):
     project.write("team.py", DOWN)
     app = project.app()
     app.send("kfz", 1)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     project.start("run", "team:app", "--metrics-port", port)
     [finding] = eventually(app.doctor)
     assert (finding.kind, "Unavailable in team.py" in finding.problem) == ("paused", True)

@@ -19,7 +19,12 @@ from tests.sqs.support import FIFO, KFZ, parcel, reader, take
 from tests.support.waiting import eventually
 
 both = pytest.mark.parametrize("channel", [KFZ, FIFO], ids=["standard", "fifo"])
-HISTORY = {"version": 17, "earlier": tuple(f"{number:032}" for number in range(16)), "origin": "f" * 16}
+HISTORY = {
+    "version": 17,
+    "earlier": tuple(f"{number:032}" for number in range(16)),
+    "files": " ".join(["fffff+"] * 24),
+    "origin": "f" * 16,
+}
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def impatient(monkeypatch):
 def test_every_setting_is_found_by_the_channels_name_alone(broker, open_broker, boto, prefix, theirs):
     boto.create_queue(QueueName=f"{prefix}legacy")
     channels = [
-        replace(FIFO, **HISTORY, explicit_defaults=("lease",), types=tuple(f"t{n:018}" for n in range(70))),
+        replace(FIFO, **HISTORY, explicit_defaults=("lease",), types=tuple(f"t{n:018}" for n in range(62))),
         Channel("alt", queue=f"{prefix}legacy", **HISTORY),
         Channel("orders", queue=theirs[0], fifo=theirs[0].endswith(".fifo"), on_exhausted="dead", **HISTORY),
     ]
@@ -149,7 +154,7 @@ def test_a_crowd_of_notices_hides_no_value_and_leaves_room_for_settings(broker):
     for number in range(30):
         broker.post_notice(f"trying{number}", {FIFO: f"m{number}"}, 600)
     assert set(broker.notices(FIFO).values()) == {"v1", *(f"m{number}" for number in range(30))}
-    largest = replace(FIFO, **HISTORY, types=tuple(f"t{number:018}" for number in range(75)))
+    largest = replace(FIFO, **HISTORY, types=tuple(f"t{number:018}" for number in range(67)))
     broker.declare([largest], update=True)
     assert broker.stored_settings([FIFO]) == {"akte": largest}
 

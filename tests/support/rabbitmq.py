@@ -21,6 +21,7 @@ import httpx
 import pytest
 
 from tests.support.missing import missing
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
 SETTINGS = """\
@@ -52,12 +53,6 @@ def program(name):
     folders = [os.environ.get("SHUNTER_TEST_RABBITMQ_BIN"), "/usr/lib/rabbitmq/bin", os.environ["PATH"]]
     path = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     return path or missing("Install RabbitMQ (apt install rabbitmq-server), or set SHUNTER_TEST_RABBITMQ.")
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def listens(port):
@@ -153,7 +148,7 @@ class RabbitServer:
 
     def _set_up(self):
         epmd_program, _ = program("epmd"), program("rabbitmq-server")
-        amqp, http, distribution, epmd, tool = free_ports(5)
+        amqp, http, distribution, epmd, tool = (free_port() for _ in range(5))
         self._ports = amqp, http
         self._epmd = epmd = self._joins._epmd if self._joins else epmd
         self._cookie = self._joins._cookie if self._joins else uuid.uuid4().hex

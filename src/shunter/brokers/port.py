@@ -156,6 +156,7 @@ class Broker(ABC):
         """Show other readers of each channel a short value under `key`, for so many seconds.
 
         It replaces what this broker object posted under that key, so no values take it down.
+        Another's notice ends, at least for these channels, if it is posted again for no seconds.
         """
 
     @abstractmethod

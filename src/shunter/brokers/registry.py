@@ -163,6 +163,10 @@ class Brokers:
                 self.remember(channel, stored[channel.name])
         return [ownership.in_force(channel, stored[channel.name]) for channel in channels]
 
+    def last_stored(self, name: str) -> Channel | None:
+        """All that the broker held for the channel when `in_force` last looked."""
+        return known.settings if (known := self._stored.get(name)) else None
+
     def admitting(self, channel: Channel, messages: Sequence[Message]) -> Channel:
         """The settings to hold these messages to. None is refused under settings that have since changed."""
         if misfits(channel, messages) and misfits(channel := self.in_force([channel])[0], messages):
@@ -214,9 +218,9 @@ class Brokers:
     def _create_missing(self, broker: Broker) -> None:
         self.check()
         declared = self.by_broker(self.config.channels.values()).get(broker, [])
-        stored, origin = broker.stored_settings(declared), ownership.origin_of(self.config)
+        stored = broker.stored_settings(declared)
         broker.declare(
-            [stored.get(each.name) or ownership.created(each, origin) for each in declared], update=False
+            [stored.get(each.name) or ownership.created(each, self.config) for each in declared], update=False
         )
         self.forget(*self.config.channels)
 

@@ -6,7 +6,7 @@ import click
 
 from shunter.cli.common import CHANNEL, Invocation, command
 from shunter.cli.output import print_json, print_table, say
-from shunter.cli.telling import ask_before_erasing, clock_time, watching
+from shunter.cli.telling import ask_before_erasing, clock_time, remark, watching
 from shunter.text import counted
 
 _yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
@@ -81,7 +81,15 @@ def purge(cli: Invocation, channel: str, yes: bool) -> None:
 def delete(cli: Invocation, channel: str, yes: bool) -> None:
     """Erase a channel for good, with its messages, its dead letters and its history."""
     from shunter.deadletters import channels
+    from shunter.runtime.subscriptions import sending_to
 
+    if cli.app.brokers.store and (names := sending_to(cli.app.brokers, channel)):
+        remark(
+            [
+                f'These subscriptions send to "{channel}", and their copies become dead letters once it is gone: '
+                f'{", ".join(names)}. Remove each with "shunter unsubscribe ROUTER NAME".'
+            ]
+        )
     if not yes:
         waiting = counted(channels.waiting_in(cli.app.brokers, channel), "message")
         dead = counted(cli.app.dead_letters(channel).count(), "dead letter")

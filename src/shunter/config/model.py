@@ -30,6 +30,7 @@ class Channel(Struct, frozen=True, omit_defaults=True):
     # The rest is set only on settings that a broker stores.
     version: int = 0
     earlier: tuple[str, ...] = ()  # Fingerprints of the shared settings that these replaced, oldest first.
+    files: str = ""  # Fingerprints of the rules files that have been in force, oldest first.
     origin: str = ""  # A fingerprint of the one file that stated all the shared settings, if one did.
 
     def states(self, key: str) -> bool:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
-from shunter.dispatch.binding import shape_of
 from shunter.dispatch.handler import Handler
 from shunter.dispatch.lookahead import Lookahead
 from shunter.dispatch.performer import Performer
@@ -19,6 +15,7 @@ from shunter.dispatch.pool import Pool
 from shunter.dispatch.processes import ProcessPool, check_importable
 from shunter.dispatch.tasks import TaskPool
 from shunter.dispatch.threads import ThreadPool
+from shunter.dispatch.versions import code_version, declared_version
 from shunter.errors import UnreadableBody
 from shunter.message import Delivery
 from shunter.outcomes import Dead, Outcome, Settlement, add, is_refusal
@@ -44,7 +41,7 @@ class Dispatcher:
         for performer in self._performers:
             if performer.handler.pool == "process":
                 check_importable(performer)
-        self.version = self.code_version = _version(handlers)
+        self.version, self.code_version = declared_version(handlers), code_version(handlers)
         conditions = [handler.when for handler in handlers if handler.when is not None]
         self._matcher = Matcher(conditions) if conditions else None
         self._has_default = len(conditions) < len(handlers)
@@ -122,13 +119,3 @@ class Dispatcher:
             names = " and ".join(handler.name for handler in handlers)
             return Dead("ambiguous", f"{names} take it", f"Several handlers take this message: {wishes}.")
         return Dead("no-receiver", "no handler takes it", f"No handler takes this message: {wishes}.")
-
-
-def _version(handlers: Sequence[Handler]) -> str:
-    """A hash of all that decides which messages the handlers take."""
-    identity = sorted((each.name, each.when or "", shape_of(each.parameters()[0])) for each in handlers)
-    rules = ""
-    if handlers[0].routes:
-        with suppress(OSError, TypeError):  # Not every callable has a source.
-            rules = inspect.getsource(handlers[0].function)
-    return hashlib.sha256(repr((identity, rules)).encode()).hexdigest()[:8]

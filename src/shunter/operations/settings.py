@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from shunter.brokers.port import Broker, Stats
 from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel, Config
-from shunter.config.ownership import RETRY, SHARED, Revision, differing, listed, origin_of, revise
+from shunter.config.ownership import RETRY, SHARED, Revision, differing, listed, revise
 from shunter.deadletters import audit
-from shunter.errors import BrokerError, ConfigError
+from shunter.errors import BrokerError, ConfigError, Unsupported
 
 log = logging.getLogger("shunter")
 
@@ -77,7 +77,6 @@ def record_rules(brokers: Brokers, versions: dict[str, str], running: dict[str, 
 def _plan(
     broker: Broker, channels: Sequence[Channel], config: Config, reads: Collection[str], applying: bool
 ) -> list[Revision]:
-    origins = {reading: origin_of(config, reads=reading) for reading in (True, False)}
     for channel in channels:
         broker.check(channel)
     stored, revisions = broker.stored_settings(channels), []
@@ -86,9 +85,9 @@ def _plan(
         revision = revise(
             channel,
             before,
+            config,
             reads=channel.name in reads,
             applying=applying,
-            origin=origins[channel.name in reads],
             fixed=broker.fixed_settings,
         )
         if before and revision.changes:
@@ -116,9 +115,10 @@ def _create_missing(broker: Broker, unchanged: list[Revision]) -> None:
     """It needs no write if all is there, so that a worker can start on a standby."""
     as_stored = [replace(each.before or each.after, broker=each.after.broker) for each in unchanged]
     broker.declare(as_stored, update=True)
-    if disowned := [it.after for it in unchanged if it.before and it.before.origin != it.after.origin]:
-        with suppress(BrokerError):  # The reader's next start makes up for it.
-            broker.declare(disowned, update=True)
+    # These only note whose file is in force, which the next start can make up for.
+    if noted := [it.after for it in unchanged if it.before and it.before.version != it.after.version]:
+        with suppress(BrokerError, Unsupported):
+            broker.declare(noted, update=True)
 
 
 def _write(brokers: Brokers, broker: Broker, revisions: list[Revision], by: str | None) -> list[Channel]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from shunter.config.model import AlertTarget
-from shunter.config.ownership import SHARED, differing, listed
+from shunter.config.ownership import SHARED, differing, is_readers_file, listed
 from shunter.durations import spoken
 from shunter.operations.ledger import Ledger, Trouble, target_key
 from shunter.operations.survey import Reader, Survey, least_time
@@ -215,7 +215,13 @@ class Symptoms:
 
     def _settings_differ(self, name: str) -> Iterator[Trouble]:
         declared, current = self._survey.config.channels.get(name), self._survey.channels[name]
-        if declared and (keys := differing(declared, current, filter(declared.states, SHARED))):
+        if declared is None:
+            return
+        stored = self._survey.brokers.last_stored(name)
+        is_readers = stored is not None and is_readers_file(self._survey.config, declared, stored)
+        if keys := differing(
+            declared, current, (key for key in SHARED if is_readers or declared.states(key))
+        ):
             yield Trouble(
                 "settings-differ",
                 name,

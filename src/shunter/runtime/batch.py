@@ -15,11 +15,13 @@ from shunter.message import Message
 
 
 class _Loop:
-    def __init__(self, messages: list[Message], *, over_slice: bool) -> None:
+    def __init__(self, messages: list[Message], *, over_slice: bool, ends_at_last: bool) -> None:
         self.messages = messages
         self.over_slice = over_slice
         self.rest = iter(messages)
         self.is_search = False  # A generator expression drives it, as in `any(... for ...)`.
+        self._ends_at_last = ends_at_last  # Whether to reach the last message is to finish.
+        self._has_ended = False
 
     def start(self) -> Iterator[Message]:
         """Yields nothing. It runs when the loop asks for its first message, and notes who asks."""
@@ -27,14 +29,22 @@ class _Loop:
         self.is_search = asker is not None and asker.f_code.co_name == "<genexpr>"
         yield from ()
 
+    def end(self) -> Iterator[Message]:
+        """Yields nothing. It runs when the loop asks for more than the last message."""
+        self._has_ended = True
+        yield from ()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._has_ended or (self._ends_at_last and not length_hint(self.rest))
+
     def in_doubt(self, *, searching: bool) -> list[Message]:
         """The messages that it never reached, and the one at which it stopped.
 
         A `break` may come before the work on that one or after it, while a search has evaluated it.
-        A loop that reached its last message has finished, since `zip` never asks for more.
         """
         left = length_hint(self.rest)
-        if left and not (searching and self.is_search):
+        if not (self.is_finished or (searching and self.is_search)):
             left += 1
         return self.messages[-left:] if left else []
 
@@ -43,6 +53,7 @@ class Reads:
     """How one batch and its slices have been read."""
 
     def __init__(self) -> None:
+        self.single = False  # The program asked for one message, so it needs no loop to get past it.
         self.loops: list[_Loop] = []
         self.picked: set[int] = set()  # The ids of the messages taken by index, slice or `pop`.
         self.indexed: set[int] = set()  # Those of them taken one at a time.
@@ -51,7 +62,7 @@ class Reads:
     def unhandled(self, batch: list[Message]) -> set[int]:
         """The ids of the messages that the program may not have handled."""
         whole = [loop for loop in self.loops if not loop.over_slice]
-        finished = any(not length_hint(loop.rest) for loop in whole)
+        finished = any(loop.is_finished for loop in whole)
         doubted = [each for loop in self.loops for each in loop.in_doubt(searching=finished)]
         if len(whole) < len(self.loops) or (not whole and self.picked - self.declined):
             doubted += [each for each in batch if id(each) not in self.picked]
@@ -100,5 +111,8 @@ class Batch(list[Message]):
         return message
 
     def _loop(self, messages: list[Message]) -> Iterator[Message]:
-        self._reads.loops.append(loop := _Loop(messages, over_slice=self._is_slice))
-        return chain(loop.start(), loop.rest)
+        # `zip` takes the last message without asking for more, just as a loop that breaks there.
+        may_zip = "zip" in sys._getframe(2).f_code.co_names
+        loop = _Loop(messages, over_slice=self._is_slice, ends_at_last=may_zip or self._reads.single)
+        self._reads.loops.append(loop)
+        return chain(loop.start(), loop.rest, loop.end())

@@ -1,43 +1,34 @@
 """Leave to a live worker of another version what this one's rules or handlers do not take.
 
-Each worker posts its versions on the broker. One that declines a message notes that on the message,
-so it is dead, or dropped, only once every version that is alive has declined it.
+A worker that declines a message notes that on the message, so it is dead, or dropped, only once every
+version that is alive has declined it.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from time import monotonic
 
-from shunter.brokers.port import Broker
 from shunter.config.model import Channel
 from shunter.dispatch import notes
 from shunter.errors import BrokerError
 from shunter.outcomes import Dead, Outcome, Requeue, Settlement, add
+from shunter.runtime.presence import Presence
 from shunter.runtime.stage import Stage
 
 log = logging.getLogger("shunter")
 
-_PREFIX = "worker-"
-_RENEWALS_MISSED = 3
 _LOOKS_PER_RENEWAL = 100
 _LEFT_SECONDS = 0.25
 _LONGEST_PAUSE = 1.5
 
 
-def announce(broker: Broker, worker: str, versions: Mapping[Channel, str]) -> None:
-    """Call this every `notice_interval`, and with no versions at the end."""
-    broker.post_notice(_PREFIX + worker, versions, _RENEWALS_MISSED * broker.notice_interval + 1)
-
-
 class Handover:
-    def __init__(self, broker: Broker, channel: Channel, worker: str) -> None:
+    def __init__(self, presence: Presence, channel: Channel) -> None:
         # A worker that took such messages back at once would keep them from the other.
         self.paused_until = 0.0
-        self._broker = broker
+        self._presence = presence
         self._channel = channel
-        self._key = _PREFIX + worker
         self._versions: set[str] = set()
         self._good_until = 0.0
         self._pause = 0.0
@@ -76,9 +67,6 @@ class Handover:
 
     def _live_versions(self) -> set[str]:
         if monotonic() >= self._good_until:
-            notices = self._broker.notices(self._channel) or {}
-            self._versions = {
-                it for key, it in notices.items() if key.startswith(_PREFIX) and key != self._key
-            }
-            self._good_until = monotonic() + self._broker.notice_interval / _LOOKS_PER_RENEWAL
+            self._versions = self._presence.others(self._channel)
+            self._good_until = monotonic() + self._presence.broker.notice_interval / _LOOKS_PER_RENEWAL
         return self._versions

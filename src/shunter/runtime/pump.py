@@ -26,6 +26,7 @@ from shunter.runtime.handover import Handover
 from shunter.runtime.loops import stop_loops
 from shunter.runtime.meter import Meter, result_of
 from shunter.runtime.overruns import Overruns
+from shunter.runtime.presence import Presence
 from shunter.runtime.quarantine import Quarantine
 from shunter.runtime.screen import screen
 from shunter.runtime.stage import Stage
@@ -45,7 +46,7 @@ class Pump:
         channel: Channel,
         stage: Stage,
         brokers: Brokers,
-        worker: str,
+        presence: Presence,
         quarantine: Quarantine,
         warnings: Warnings,
     ) -> None:
@@ -66,7 +67,7 @@ class Pump:
         self._bell = Bell()
         self._consumer = self.broker.consume(channel, self._announce)
         self._forwarder = Forwarder(channel, brokers)
-        self._handover = Handover(self.broker, channel, worker)
+        self._handover = Handover(presence, channel)
         self._overruns = Overruns(self._consumer)
         self._held: dict[int, Delivery] = {}
         self._decided: Settlement = {}

@@ -59,7 +59,7 @@ class Received(Batch):
             raise
 
     def _fill(self, most: int, deadline: float) -> None:
-        size = 0
+        size, self._reads.single = 0, most == 1
         while len(self) < most and size < 4 * BATCH_BYTES and not (self._complete or self._closed.is_set()):
             with self._lock:
                 stopped = self._closed.is_set() or self.channel.name in paused(self._brokers)

@@ -23,7 +23,7 @@ class Stage(Protocol):
 
     @property
     def code_version(self) -> str:
-        """The version without subscriptions, which reach all workers by themselves."""
+        """Equal in two workers only if they take the same messages. Subscriptions reach all by themselves."""
 
     @property
     def runs_user_code(self) -> bool: ...

@@ -60,6 +60,12 @@ def subscriptions(brokers: Brokers, router: Router) -> list[Rule]:
     return _subscribed(brokers, router).rules()
 
 
+def sending_to(brokers: Brokers, channel: str) -> list[str]:
+    """The names of the subscriptions that send to this channel, whichever app's they are."""
+    records = (msgspec.json.decode(each, type=Record) for each in read_stored(brokers).values())
+    return sorted({record.name for record in records if channel in record.to.channels})
+
+
 def with_subscriptions(brokers: Brokers, router: Router) -> Router:
     """The router as it runs now."""
     return _joined(router, subscriptions(brokers, router)) if router.dynamic else router

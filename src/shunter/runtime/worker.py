@@ -23,9 +23,9 @@ from shunter.config.model import Channel
 from shunter.errors import BrokerError, ConfigError, WorkerError
 from shunter.runtime import heartbeat
 from shunter.runtime.bell import Bell
-from shunter.runtime.handover import announce
 from shunter.runtime.meter import Meter
 from shunter.runtime.pauses import paused
+from shunter.runtime.presence import Presence
 from shunter.runtime.pump import TIME_TO_GIVE_BACK, Pump
 from shunter.runtime.quarantine import Quarantine
 from shunter.runtime.stage import Stage
@@ -54,7 +54,7 @@ class Worker:
         self._meters: dict[str, list[Meter]] = {}
         self._attended: set[Broker] = set()  # Those that have their chores.
         self._broker_chores: list[tuple[float, Callable[[Broker], object]]] = [(1.0, self._sweep)]
-        self._announced: dict[Broker, threading.Lock] = {}
+        self._presences: dict[Broker, Presence] = {}
         self._chores: list[threading.Thread] = []
         self._warnings = Warnings()
         self._quarantine = Quarantine(brokers, lambda: list(self._threads))
@@ -71,11 +71,7 @@ class Worker:
                 kept[name], pump.channel = pump, wanted[name][0]
         # One that outlasts the wait goes on beside its successor, which would otherwise run its messages again.
         self._retire([pump for name, pump in self.pumps.items() if name not in kept], math.inf)
-        fresh = {
-            name: Pump(channel, stage, self.brokers, self.id, self._quarantine, self._warnings)
-            for name, (channel, stage) in wanted.items()
-            if name not in kept
-        }
+        fresh = {name: self._new_pump(*reading) for name, reading in wanted.items() if name not in kept}
         for name, pump in fresh.items():
             pump.paused = name in stopped
             self._meters[name] = [*self._meters.get(name, ()), pump.meter]
@@ -188,6 +184,11 @@ class Worker:
         thread.start()
         return thread
 
+    def _new_pump(self, channel: Channel, stage: Stage) -> Pump:
+        broker = self.brokers.of(channel)
+        presence = self._presences.setdefault(broker, Presence(broker, self.id))
+        return Pump(channel, stage, self.brokers, presence, self._quarantine, self._warnings)
+
     def _retire(self, pumps: list[Pump], grace: float) -> None:
         for pump in pumps:
             pump.stop(grace)
@@ -212,19 +213,17 @@ class Worker:
                     self.every(seconds, partial(chore, broker))
 
     def _announce(self, broker: Broker) -> None:
-        pumps = [] if self._ended.is_set() else self.pumps.values()
-        versions = {pump.channel: pump.stage.code_version for pump in pumps if pump.broker is broker}
-        if versions or broker in self._announced:
-            with self._announced.setdefault(broker, threading.Lock()):
-                announce(broker, self.id, versions)
+        if presence := self._presences.get(broker):
+            pumps = [] if self._ended.is_set() else self.pumps.values()
+            presence.announce({it.channel: it.stage.code_version for it in pumps if it.broker is broker})
 
     def _keep_announcing(self, broker: Broker) -> None:
-        failing = False
-        while not self._ended.wait(min(broker.notice_interval, 5.0) if failing else broker.notice_interval):
+        failing, interval = False, broker.notice_interval
+        while not self._ended.wait(min(interval / 3, 5.0) if failing else interval):
             failing = _attempt("announcing", partial(self._announce, broker), quietly=True)
 
     def _say_goodbye(self) -> None:
-        acts: list[Callable[[], object]] = [partial(self._announce, broker) for broker in self._announced]
+        acts: list[Callable[[], object]] = [partial(self._announce, broker) for broker in self._presences]
         acts.append(partial(self._quarantine.close, _TIME_FOR_GOODBYES))
         if store := self.brokers.store:
             acts.append(partial(store.records.remove, heartbeat.KIND, self.id))

@@ -18,7 +18,8 @@ from tests.brokers.rabbitmq.tools import (
     reader,
     take,
 )
-from tests.support.rabbitmq import RabbitServer, free_ports
+from tests.support.ports import free_port
+from tests.support.rabbitmq import RabbitServer
 from tests.support.waiting import eventually
 
 
@@ -30,7 +31,7 @@ def tls(tmp_path_factory):
         "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
     )
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return free_ports(1)[0], folder
+    return free_port(), folder
 
 
 @pytest.fixture(scope="module")
