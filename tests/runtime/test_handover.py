@@ -39,6 +39,19 @@ def test_nothing_is_left_for_a_worker_that_has_stopped(make_app, sqlite_url):
     assert old.run(until_idle=True) == {"dead": 1}
 
 
+def test_a_version_that_restarts_beside_another_keeps_its_messages(make_app, broker_url, monkeypatch):
+    monkeypatch.setattr(presence, "TIME_TO_COME_BACK", 3600)
+    handled = []
+    old, new = (worker_for(make_app, broker_url, types, handled) for types in (["a"], ["a", "b"]))
+    with old.start() as worker:
+        new.start().close()
+        old.send("kfz", 1, type="b")
+        eventually(worker.counts)
+        with new.start():
+            eventually(lambda: handled or old.status()["kfz"].dead)
+    assert handled == [1]
+
+
 def test_a_body_that_fits_only_the_new_annotation_is_left_for_it(make_app):
     def version(kinds):
         @dataclass

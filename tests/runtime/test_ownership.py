@@ -79,6 +79,12 @@ def test_a_sender_changes_what_it_states_and_no_retry_setting(deploy):
     assert (after.ttl, after.max_size, after.max_attempts) == (3600, 4 * 2**20, 9)
 
 
+def test_a_worker_that_only_routes_into_a_channel_takes_no_type_from_it(deploy):
+    restart(deploy("a", "{types: [a, b]}"))
+    assert restart(deploy("b", "{types: [a]}", reads=False, more=ROUTING)).types == ("a", "b")
+    assert restart(deploy("b", "{types: [a, b, c]}", reads=False, more=ROUTING)).types == ("a", "b", "c")
+
+
 def test_a_reader_goes_by_its_own_retry_settings(deploy):
     restart(deploy("a", "{max_attempts: 9}"))
     poller = deploy("b", "{max_attempts: 1}", reads=False)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from shunter import Message
-from shunter.runtime import trials
+from shunter.runtime import quarantine, trials
 from shunter.runtime.trials import Judge, Trial, Verdict
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
@@ -105,6 +105,50 @@ def test_a_trial_counts_as_a_crash_only_once_its_notice_stands_still(make_app, m
         trial.abandon()
         trial.end(wait=60)
     assert judge.verdict(broker, channel, message) is Verdict.GUILTY
+
+
+def crash_on_trial(app, channel, times):
+    broker, [message] = app.brokers.default, app.peek(channel)
+    for _ in range(times):
+        trial = Trial(broker, app.brokers.channel(channel), message, 600)
+        trial.abandon()
+        trial.end(wait=60)
+
+
+def test_a_slow_suspect_is_not_blamed_for_what_starts_after_its_last_trial(make_app, monkeypatch):
+    monkeypatch.setattr(quarantine, "_HOLD_BACK", 0.05)
+    app, began, go, on_record = make_app(slow={}, other={}), threading.Event(), threading.Event(), []
+    app.handler("slow")(lambda claim: began.set() or (go.wait() and None))
+
+    @app.handler("other")
+    def may_crash(claim):
+        notices = app.brokers.default.notices(app.brokers.channel("slow"))
+        on_record.append(sum(key.startswith("trial-") for key in notices))
+
+    app.send("slow", 1)
+    lose_leases(app, "slow", 5)
+    crash_on_trial(app, "slow", 1)
+    with app.start():
+        try:
+            eventually(began.is_set)
+            eventually(lambda: app.send("other", 1) and on_record and on_record[-1] == 1)
+            assert app.status()["slow"].leased == 1
+        finally:
+            go.set()
+
+
+def test_no_other_suspect_runs_while_a_culprit_is_being_judged(make_app, monkeypatch):
+    monkeypatch.setattr(trials, "_WATCH_SECONDS", 0.5)
+    monkeypatch.setattr(quarantine, "_TIME_TO_RETURN", 1e9)
+    app, ran = make_app(kfz={}), []
+    app.handler("kfz", concurrency=8)(ran.append)
+    app.send("kfz", "culprit")
+    crash_on_trial(app, "kfz", 2)
+    app.send("kfz", "next culprit")
+    lose_leases(app, "kfz", 6)
+    with app.start():
+        eventually(lambda: app.status()["kfz"].dead)
+    assert (ran, [each.body for each in app.dead_letters("kfz")]) == ([], [b"culprit"])
 
 
 def test_a_poller_gets_a_suspect_by_itself_and_only_one_that_never_comes_back_dies(make_app, monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from shunter.cli.common import CHANNEL, Invocation, command
-from shunter.cli.output import print_json, print_table, say
+from shunter.cli.output import print_json, print_table, safe, say
 from shunter.cli.telling import ask_before_erasing, clock_time, remark, watching
 from shunter.text import counted
 
@@ -24,7 +24,9 @@ def apply(cli: Invocation, reset: tuple[str, ...]) -> None:
     kept = cli.app.apply(reset=reset)
     names = list(cli.app.config.channels)
     report = {"channels": names, "notes": kept} if kept else {"channels": names}
-    cli.report(report, "\n".join([f"Declared {counted(len(names), 'channel')}.", *kept]))
+    cli.report(report, f"Declared {counted(len(names), 'channel')}.")
+    for text in () if cli.json else kept:
+        say(safe(text))
 
 
 @command("shunter pause kfz")

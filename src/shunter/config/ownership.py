@@ -88,7 +88,7 @@ def revise(
     spoken_for = keys = [key for key in SHARED if owns or declared.states(key)]
     retry = [key for key in RETRY if owns or (applying and declared.states(key))]
     if not applying:
-        keys = [key for key in keys if key not in _left_to_apply(declared, stored, fixed)]
+        keys = [key for key in keys if key not in _left_to_apply(declared, stored, reads, fixed)]
     newer_from = _newer_from(config, declared, stored, keys)
     if older := newer_from is not None and not applying:
         keys = retry = []
@@ -139,9 +139,11 @@ def shown(channel: Channel, key: str) -> str:
     return spoken(value) if key in _DURATIONS else str(value)
 
 
-def _left_to_apply(declared: Channel, stored: Channel, fixed: Collection[str]) -> set[str]:
-    """A worker never ends a channel's order, and never makes a queue anew."""
+def _left_to_apply(declared: Channel, stored: Channel, reads: bool, fixed: Collection[str]) -> set[str]:
+    """A worker never ends a channel's order, makes a queue anew, or takes a type from another's channel."""
     left = {"fifo", "on_exhausted"} if stored.fifo and not declared.fifo else set()
+    if not reads and set(stored.types) - set(declared.types):
+        left.add("types")
     return left | (set(fixed) - {"fifo"})
 
 

@@ -30,24 +30,34 @@ class Presence:
         self.broker = broker
         self._worker = worker
         self._lock = threading.Lock()
-        self._lasting: Mapping[Channel, str] = {}
+        self._versions: Mapping[Channel, str] = {}
         self._renew_lasting_at = 0.0
         self._posted_at = self._steady_since = -math.inf
 
     def announce(self, versions: Mapping[Channel, str]) -> None:
-        """Call this every `notice_interval`, and with no versions at the end."""
+        """Call this every `notice_interval`."""
         broker, interval = self.broker, self.broker.notice_interval
         with self._lock:
-            if not versions and self._posted_at == -math.inf:
+            if not (versions or self._versions):
                 return
             broker.post_notice(_ALIVE + self._worker, versions, _RENEWALS_MISSED * interval + 1)
             if self._has_lapsed():  # Another worker may have taken the lasting notice down.
                 self._steady_since, self._renew_lasting_at = monotonic(), 0.0
             self._posted_at = now = monotonic()
-            lasting = {channel: _STARTED + version for channel, version in versions.items()}
-            if lasting != self._lasting or now > self._renew_lasting_at:
+            if versions != self._versions or now > self._renew_lasting_at:
+                self._versions, self._renew_lasting_at = versions, 0.0
+                lasting = {channel: _STARTED + version for channel, version in versions.items()}
                 broker.post_notice(_STARTED + self._worker, lasting, _LASTING_SECONDS)
-                self._lasting, self._renew_lasting_at = lasting, now + _RENEWALS_PER_LASTING * interval
+                self._renew_lasting_at = now + _RENEWALS_PER_LASTING * interval
+
+    def leave(self) -> None:
+        """Beside another version, this one counts for a little longer, since it may only be restarting."""
+        with self._lock:
+            if versions := self._versions:
+                self.broker.post_notice(_STARTED + self._worker, {}, 0)
+                self.broker.post_notice(_ALIVE + self._worker, versions, TIME_TO_COME_BACK)
+                if not any(self.others(channel) - {version} for channel, version in versions.items()):
+                    self.broker.post_notice(_ALIVE + self._worker, {}, 0)
 
     def others(self, channel: Channel) -> set[str]:
         """The versions that other workers run on this channel."""

@@ -3,7 +3,7 @@
 A crash costs every message in the process its lease. Those that have lost two are suspects, and run in
 groups that shrink with each further loss and grow as their members pass. The others are put off, so
 that the next crash does not touch them. In the end a suspect is tried by itself, on record (`trials`).
-Only its last trial holds other handlers back, for a few seconds.
+Only its last trial holds other handlers back, for a few seconds, and only a crash in those condemns it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
 from shunter.message import Delivery
 from shunter.outcomes import Outcome, Requeue, Settlement, add
-from shunter.runtime.trials import TRIED_AFTER, Judge, Trial, Verdict, death_of
+from shunter.runtime.trials import TIME_TO_TAKE_DOWN, TRIED_AFTER, Judge, Trial, Verdict, death_of
 
 log = logging.getLogger("shunter")
 
@@ -34,7 +34,10 @@ _LATER_GROUPS = (1, 8)
 _TRIAL_SECONDS = 5.0
 _TRIAL_GROWTH = 1.5
 _LONGEST_DRAIN = 2.0
-_LONGEST_HOLD_BACK = 5.0
+_HOLD_BACK = 5.0
+_HOLD_BACK_DOUBLES_AFTER = 7  # Lost leases. The message may take longer to kill its process.
+_LONGEST_HOLD_BACK = 300.0
+_TIME_TO_RETURN = 1.5  # For a suspect that was put off.
 _REMEMBERED = 50_000
 
 
@@ -62,11 +65,11 @@ class Quarantine:
         self._trial: Trial | None = None
         self._trial_began: float | None = None  # While its message runs.
         self._waiting: tuple[Neighbour, Delivery] | None = None  # A last trial, while others drain.
-        self._holding_back_since = -math.inf
+        self._waiting_since = self._holding_back_until = self._judging_until = -math.inf
 
     def holds_back(self, pump: Neighbour) -> bool:
         """Whether the pump must start nothing, because of a last trial."""
-        if self._waiting is None and monotonic() - self._holding_back_since > _LONGEST_HOLD_BACK:
+        if self._waiting is None and monotonic() > self._holding_back_until:
             return False
         return pump.runs_user_code or self.waiting_in(pump) is not None
 
@@ -92,7 +95,7 @@ class Quarantine:
         try:
             running = Counter(each.lost for each in list(self._running.values()))
             admitted = []
-            for suspect in suspects:
+            for suspect in sorted(suspects, key=lambda each: -each.lost):
                 if (outcome := self._consider(pump, suspect, running[suspect.lost])) is not None:
                     add(settlement, outcome, [suspect])
                 elif self.waiting_in(pump) is not suspect:
@@ -109,12 +112,13 @@ class Quarantine:
             return None
         others = [each for each in self._neighbours() if each is not pump and each.runs_user_code]
         alone = drained and all(each.resting for each in others)
-        if not alone and monotonic() - self._holding_back_since < _LONGEST_DRAIN:
+        if not alone and monotonic() - self._waiting_since < _LONGEST_DRAIN:
             return None
+        hold = min(_HOLD_BACK * 2 ** max(0, suspect.lost - _HOLD_BACK_DOUBLES_AFTER), _LONGEST_HOLD_BACK)
         with self._lock:
-            self._begin_trial(pump.channel, suspect)
+            self._begin_trial(pump.channel, suspect, hold if hold < _LONGEST_HOLD_BACK else math.inf)
             self._running[id(suspect)] = suspect
-            self._holding_back_since, self._waiting = monotonic(), None
+            self._holding_back_until, self._waiting = monotonic() + hold + TIME_TO_TAKE_DOWN, None
         return suspect
 
     def withdraw(self, pump: Neighbour) -> list[Delivery]:
@@ -144,18 +148,22 @@ class Quarantine:
         size = first + self._passed[suspect.lost] // passes_per_step
         if self._waiting or (suspect.lost >= TRIED_AFTER and self._must_await_trial(suspect)):
             return PUT_OFF
+        judging = monotonic() < self._judging_until
         if size > 1:
-            return None if running < size else PUT_OFF
+            return None if running < size and not judging else PUT_OFF
         verdict = self._judge.verdict(self._brokers.of(pump.channel), pump.channel, suspect)
         if verdict is Verdict.GUILTY:
             return death_of(suspect)
         if verdict is Verdict.PENDING:
+            # Another crash would start the watch afresh, and in a run of culprits none would ever be found.
+            self._judging_until = monotonic() + _TIME_TO_RETURN
+        if verdict is Verdict.PENDING or judging:
             return PUT_OFF
         if verdict is Verdict.LAST_TRIAL:
-            self._waiting, self._holding_back_since = (pump, suspect), monotonic()
+            self._waiting, self._waiting_since = (pump, suspect), monotonic()
             self._wake_all()
         else:
-            self._begin_trial(pump.channel, suspect)
+            self._begin_trial(pump.channel, suspect, math.inf)
         return None
 
     def _must_await_trial(self, suspect: Delivery) -> bool:
@@ -163,18 +171,18 @@ class Quarantine:
             return False
         return monotonic() - began < _head_start(min(suspect.lost, self._trial.delivery.lost))
 
-    def _begin_trial(self, channel: Channel, suspect: Delivery) -> None:
+    def _begin_trial(self, channel: Channel, suspect: Delivery, blamed_for: float) -> None:
         if self._trial:
             self._trial.end()  # It has run for long, so a crash from now on is more likely this one's.
         # Beside other such suspects, only a crash soon after the start can be laid to this one.
-        company = [each.lost for each in list(self._running.values()) if each.lost >= TRIED_AFTER]
-        blamed_for = _head_start(min(suspect.lost, *company)) * (_TRIAL_GROWTH - 1) if company else math.inf
+        if company := [each.lost for each in list(self._running.values()) if each.lost >= TRIED_AFTER]:
+            blamed_for = min(blamed_for, _head_start(min(suspect.lost, *company)) * (_TRIAL_GROWTH - 1))
         self._trial = Trial(self._brokers.of(channel), channel, suspect, blamed_for)
         self._trial_began = monotonic()
 
     def _let_others_go(self) -> None:
-        if self._waiting is None and self._holding_back_since > -math.inf:
-            self._holding_back_since = -math.inf
+        if self._waiting is None and self._waiting_since > -math.inf:
+            self._waiting_since = self._holding_back_until = -math.inf
             self._wake_all()
 
     def _wake_all(self) -> None:

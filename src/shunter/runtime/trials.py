@@ -23,6 +23,7 @@ from shunter.outcomes import Dead
 log = logging.getLogger("shunter")
 
 TRIED_AFTER = 4  # The lost leases from which a message is tried on record.
+TIME_TO_TAKE_DOWN = 1.0  # For a notice whose time is up.
 
 _PREFIX = "trial-"
 _CRASHES = 2
@@ -116,7 +117,10 @@ class Trial:
 
     def _attend(self) -> None:
         for renewal in count(1):
-            if self._over.wait(_RENEWAL_SECONDS) or monotonic() > self._ends_at:
+            if (
+                self._over.wait(min(_RENEWAL_SECONDS, self._ends_at - monotonic()))
+                or monotonic() > self._ends_at
+            ):
                 break
             try:
                 self._post(renewal)

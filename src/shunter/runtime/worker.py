@@ -214,7 +214,7 @@ class Worker:
 
     def _announce(self, broker: Broker) -> None:
         if presence := self._presences.get(broker):
-            pumps = [] if self._ended.is_set() else self.pumps.values()
+            pumps = self.pumps.values()
             presence.announce({it.channel: it.stage.code_version for it in pumps if it.broker is broker})
 
     def _keep_announcing(self, broker: Broker) -> None:
@@ -223,7 +223,7 @@ class Worker:
             failing = _attempt("announcing", partial(self._announce, broker), quietly=True)
 
     def _say_goodbye(self) -> None:
-        acts: list[Callable[[], object]] = [partial(self._announce, broker) for broker in self._presences]
+        acts: list[Callable[[], object]] = [presence.leave for presence in self._presences.values()]
         acts.append(partial(self._quarantine.close, _TIME_FOR_GOODBYES))
         if store := self.brokers.store:
             acts.append(partial(store.records.remove, heartbeat.KIND, self.id))
