@@ -12,7 +12,7 @@ from tests.faults import rules, traffic
 from tests.faults.handlers import DEPENDENCY_DOWN, DEPENDENCY_HANGS
 from tests.faults.plan import ROLES, WORKERS
 from tests.faults.service import SEND_A_BURST
-from tests.faults.striking import Fault, Striker
+from tests.faults.striking import Fault, Stalled, Striker
 
 _RELOADS = {
     "reload": None,
@@ -20,6 +20,7 @@ _RELOADS = {
     "reload with a failing example": rules.contradict_the_example,
     "reload with another broker": rules.move_a_channel,
 }
+_MOST_CRASHES = 30
 _numbers = count()
 
 
@@ -93,7 +94,16 @@ class Incidents(Striker):
         culprit = chance.choice(list(traits))
         self._have_sent(traits | {culprit: "poison"})
         id = traffic.in_a_burst(culprit, "poison").id
-        self._await(f"the death of {id}", lambda: id in self._audit.crashed)
+        # On a busy machine each restart takes long, so the bound is on the crashes.
+        for _ in range(_MOST_CRASHES):
+            crash_or_end = partial(self._has_died_or_crashed, id, list(map(self._await_start, WORKERS)))
+            self._await(f"the death of {id}, or of a worker", crash_or_end)
+            if id in self._audit.crashed:
+                return
+        raise Stalled(f"the death of {id}")
+
+    def _has_died_or_crashed(self, id, processes):
+        return id in self._audit.crashed or any(each.poll() is not None for each in processes)
 
     def crash_twice(self, chance):
         """Both workers die twice with async calls hanging, which leaves many messages under suspicion."""

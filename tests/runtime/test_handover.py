@@ -105,7 +105,9 @@ def test_nothing_is_dropped_after_an_outage_before_the_new_worker_is_back(
     old = make_app(broker_url, inbox={}, kfz={})
     old.router("r", source="inbox", rules=[{"when": "type == 'a'", "to": "kfz"}], unmatched="drop")
     old.apply()
-    Presence(old.brokers.default, "new").announce({old.brokers.channel("inbox"): "2"})
+    new = Presence(old.brokers.default, "new")
+    new.announce({old.brokers.channel("inbox"): "2"})
+    new.renew_lasting()
     if old_worker == "starts":
         lapse(old, "new")
     with old.start() as worker:
@@ -124,11 +126,23 @@ def test_a_worker_that_was_killed_is_waited_for_only_once(make_app, broker_url, 
     broker, inbox = app.brokers.default, app.brokers.channel("inbox")
     killed, first, second = (Presence(broker, name) for name in ("killed", "first", "second"))
     killed.announce({inbox: "2"})
+    killed.renew_lasting()
     lapse(app, "killed")
     assert first.others(inbox) == {"2"}
     monkeypatch.setattr(presence, "TIME_TO_COME_BACK", -1.0)
     first.announce({inbox: "1"})
     assert (first.others(inbox), second.others(inbox)) == (set(), {"1"})
+
+
+def test_a_worker_leaves_a_lasting_notice_and_takes_both_down_when_it_stops_alone(make_app, broker_url):
+    app = worker_for(make_app, broker_url, ["a"], [])
+
+    def kinds():
+        return {key.partition("-")[0] for key in app.brokers.default.notices(app.brokers.channel("kfz"))}
+
+    with app.start():
+        eventually(lambda: kinds() == {"worker", "started"})
+    assert kinds() == set()
 
 
 ROUTED_BY_A_TABLE = """

@@ -112,13 +112,14 @@ def _refuse_stranding(broker: Broker, before: Channel, after: Channel) -> None:
 
 
 def _create_missing(broker: Broker, unchanged: list[Revision]) -> None:
-    """It needs no write if all is there, so that a worker can start on a standby."""
-    as_stored = [replace(each.before or each.after, broker=each.after.broker) for each in unchanged]
-    broker.declare(as_stored, update=True)
-    # These only note whose file is in force, which the next start can make up for.
-    if noted := [it.after for it in unchanged if it.before and it.before.version != it.after.version]:
-        with suppress(BrokerError, Unsupported):
-            broker.declare(noted, update=True)
+    """It also notes whose file is in force. That can wait for the next start, as on a standby it must."""
+    try:
+        broker.declare([each.after for each in unchanged], update=True)
+    except (BrokerError, Unsupported):
+        if all(each.before is None or each.before.version == each.after.version for each in unchanged):
+            raise
+        as_stored = [replace(each.before or each.after, broker=each.after.broker) for each in unchanged]
+        broker.declare(as_stored, update=True)
 
 
 def _write(brokers: Brokers, broker: Broker, revisions: list[Revision], by: str | None) -> list[Channel]:

@@ -31,33 +31,37 @@ class Presence:
         self._worker = worker
         self._lock = threading.Lock()
         self._versions: Mapping[Channel, str] = {}
-        self._renew_lasting_at = 0.0
+        self._renew_lasting_at = math.inf
         self._posted_at = self._steady_since = -math.inf
 
     def announce(self, versions: Mapping[Channel, str]) -> None:
         """Call this every `notice_interval`."""
-        broker, interval = self.broker, self.broker.notice_interval
         with self._lock:
-            if not (versions or self._versions):
-                return
-            broker.post_notice(_ALIVE + self._worker, versions, _RENEWALS_MISSED * interval + 1)
-            if self._has_lapsed():  # Another worker may have taken the lasting notice down.
-                self._steady_since, self._renew_lasting_at = monotonic(), 0.0
-            self._posted_at = now = monotonic()
-            if versions != self._versions or now > self._renew_lasting_at:
-                self._versions, self._renew_lasting_at = versions, 0.0
-                lasting = {channel: _STARTED + version for channel, version in versions.items()}
-                broker.post_notice(_STARTED + self._worker, lasting, _LASTING_SECONDS)
-                self._renew_lasting_at = now + _RENEWALS_PER_LASTING * interval
+            if versions or self._versions:
+                lasts = _RENEWALS_MISSED * self.broker.notice_interval + 1
+                self.broker.post_notice(_ALIVE + self._worker, versions, lasts)
+                if self._has_lapsed():  # Another worker may have taken the lasting notice down.
+                    self._steady_since, self._renew_lasting_at = monotonic(), 0.0
+                if versions != self._versions:
+                    self._versions, self._renew_lasting_at = versions, 0.0
+                self._posted_at = monotonic()
+
+    def renew_lasting(self) -> None:
+        """Call this after `announce`. It is apart, since a worker need not wait for it to start."""
+        with self._lock:
+            if monotonic() > self._renew_lasting_at:
+                lasting = {channel: _STARTED + version for channel, version in self._versions.items()}
+                self.broker.post_notice(_STARTED + self._worker, lasting, _LASTING_SECONDS)
+                self._renew_lasting_at = monotonic() + _RENEWALS_PER_LASTING * self.broker.notice_interval
 
     def leave(self) -> None:
         """Beside another version, this one counts for a little longer, since it may only be restarting."""
         with self._lock:
-            if versions := self._versions:
+            versions, self._renew_lasting_at = self._versions, math.inf
+            if self._posted_at > -math.inf:
+                alone = not any(self.others(channel) - {own} for channel, own in versions.items())
+                self.broker.post_notice(_ALIVE + self._worker, {} if alone else versions, TIME_TO_COME_BACK)
                 self.broker.post_notice(_STARTED + self._worker, {}, 0)
-                self.broker.post_notice(_ALIVE + self._worker, versions, TIME_TO_COME_BACK)
-                if not any(self.others(channel) - {version} for channel, version in versions.items()):
-                    self.broker.post_notice(_ALIVE + self._worker, {}, 0)
 
     def others(self, channel: Channel) -> set[str]:
         """The versions that other workers run on this channel."""

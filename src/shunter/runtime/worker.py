@@ -37,6 +37,7 @@ CONTROL_SECONDS = 0.4
 SAFETY_NET = 15.0
 _IDLE_LOOKS_A_SECOND = 8
 _TIME_FOR_GOODBYES = 2.0
+_GOODBYE_PER_CHANNEL = 0.15  # SQS allows few tagging calls a second.
 
 
 class Worker:
@@ -219,7 +220,11 @@ class Worker:
 
     def _keep_announcing(self, broker: Broker) -> None:
         failing, interval = False, broker.notice_interval
-        while not self._ended.wait(min(interval / 3, 5.0) if failing else interval):
+        while True:
+            if not failing and (presence := self._presences.get(broker)):
+                failing = _attempt("announcing", presence.renew_lasting, quietly=True)
+            if self._ended.wait(min(interval / 3, 5.0) if failing else interval):
+                return
             failing = _attempt("announcing", partial(self._announce, broker), quietly=True)
 
     def _say_goodbye(self) -> None:
@@ -228,7 +233,7 @@ class Worker:
         if store := self.brokers.store:
             acts.append(partial(store.records.remove, heartbeat.KIND, self.id))
         threads = [threading.Thread(target=_attempt, args=("goodbye", act), daemon=True) for act in acts]
-        deadline = monotonic() + _TIME_FOR_GOODBYES
+        deadline = monotonic() + min(_TIME_FOR_GOODBYES + _GOODBYE_PER_CHANNEL * len(self.pumps), SAFETY_NET)
         for thread in threads:
             thread.start()
         for thread in threads:
