@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/product
 	$(BIN)/shunter demo
 
+# Many tests wait, so three processes suit two cores.
 test: .venv/tools
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
 
 # Its files differ widely in length, so a process that has finished takes tests from the other.
 test-slow: .venv/tools

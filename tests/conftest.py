@@ -29,11 +29,7 @@ SLOW_PATHS = (
     "web/test_serve.py",
 )
 SLOW_FIXTURES = {"browser", "pgbouncer_url", "postgres_cluster"}
-# Of the tests that use one of these two brokers, only those under its paths are quick.
-QUICK_ON = {
-    "rabbitmq": ("conformance/", "brokers/rabbitmq/test_consuming.py"),
-    "sqs": ("conformance/test_channels.py", "conformance/test_sending.py", "sqs/test_stubbed.py"),
-}
+SLOW_BROKERS = ("rabbitmq", "sqs")
 
 
 def pytest_configure(config):
@@ -49,7 +45,7 @@ def pytest_collection_modifyitems(items):
         if (
             path.startswith(SLOW_PATHS)
             or SLOW_FIXTURES.intersection(item.fixturenames)
-            or any(uses(item, broker) and not path.startswith(quick) for broker, quick in QUICK_ON.items())
+            or any(uses(item, broker) for broker in SLOW_BROKERS)
         ):
             item.add_marker(pytest.mark.slow)
 
