@@ -29,13 +29,14 @@ class Result(NamedTuple):
 
 
 def run(plan, folder):
-    """The ledger and the processes' log stay in `folder`."""
+    """The ledger and the logs stay in `folder`."""
     if _is_late(plan):
         return Result(Counter(), Counter(), {})
     folder.mkdir(parents=True)
     plan.write(folder)
     with ExitStack() as stack:
         site = stack.enter_context(Site(plan))
+        stack.callback(site.keep_logs, folder)
         ledger = stack.enter_context(closing(Ledger(folder)))
         crew = stack.enter_context(closing(Crew(plan, site, folder)))
         return Round(plan, folder, site, ledger, crew).play()

@@ -89,7 +89,10 @@ class Incidents(Striker):
             return (found := search()) and found[1]
 
     def poison(self, chance):
-        """A message kills each worker that runs it. The fault lasts until that message is a dead letter."""
+        """A message kills each worker that runs it. The fault lasts until it is dead and the others are handled.
+
+        A kill that met one of those in its trial could not be told from a crash.
+        """
         traits = self._burst()
         culprit = chance.choice(list(traits))
         self._have_sent(traits | {culprit: "poison"})
@@ -99,8 +102,13 @@ class Incidents(Striker):
             crash_or_end = partial(self._has_died_or_crashed, id, list(map(self._await_start, WORKERS)))
             self._await(f"the death of {id}, or of a worker", crash_or_end)
             if id in self._audit.crashed:
-                return
-        raise Stalled(f"the death of {id}")
+                break
+        else:
+            raise Stalled(f"the death of {id}")
+        others = {traffic.in_a_burst(*each).id for each in traits.items()}
+        self._await(
+            "the rest of the burst", lambda: not any(map(self._audit.outstanding.__contains__, others))
+        )
 
     def _has_died_or_crashed(self, id, processes):
         return id in self._audit.crashed or any(each.poll() is not None for each in processes)

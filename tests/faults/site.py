@@ -107,6 +107,13 @@ class Site(ExitStack):
                 Database(home.url).run(f"CREATE TABLE effects ({columns})")
             self.push(stack.pop_all())
 
+    def keep_logs(self, folder):
+        for broker in self.brokers.values():
+            if broker.kind == "rabbitmq":
+                for node in broker.cluster.nodes if broker.cluster else [broker.server]:
+                    for log in node.logs:
+                        shutil.copy(log, folder)
+
     def urls(self, role):
         return {part: broker.url_for(role) for part, broker in self.brokers.items()}
 

@@ -131,8 +131,8 @@ def test_a_slow_suspect_is_not_blamed_for_what_starts_after_its_last_trial(make_
     with app.start():
         try:
             eventually(began.is_set)
-            eventually(lambda: app.send("other", 1) and on_record and on_record[-1] == 1)
-            assert app.status()["slow"].leased == 1
+            app.send("other", 1)
+            assert (eventually(lambda: on_record), app.status()["slow"].leased) == ([1], 1)
         finally:
             go.set()
 

@@ -98,6 +98,10 @@ class RabbitServer:
     def running(self):
         return self._node is not None
 
+    @property
+    def logs(self):
+        return list(self._folder.glob("log/*.log")) if self._private else []
+
     def start(self):
         if self._node is not None or not self._private:
             return

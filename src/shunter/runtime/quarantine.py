@@ -21,7 +21,7 @@ from shunter.brokers.registry import Brokers
 from shunter.config.model import Channel
 from shunter.message import Delivery
 from shunter.outcomes import Outcome, Requeue, Settlement, add
-from shunter.runtime.trials import TIME_TO_TAKE_DOWN, TRIED_AFTER, Judge, Trial, Verdict, death_of
+from shunter.runtime.trials import TRIED_AFTER, Judge, Trial, Verdict, death_of
 
 log = logging.getLogger("shunter")
 
@@ -37,6 +37,7 @@ _LONGEST_DRAIN = 2.0
 _HOLD_BACK = 5.0
 _HOLD_BACK_DOUBLES_AFTER = 7  # Lost leases. The message may take longer to kill its process.
 _LONGEST_HOLD_BACK = 300.0
+_TIME_TO_TAKE_DOWN = 10.0  # A notice, before other handlers go on without that.
 _TIME_TO_RETURN = 1.5  # For a suspect that was put off.
 _REMEMBERED = 50_000
 
@@ -65,12 +66,16 @@ class Quarantine:
         self._trial: Trial | None = None
         self._trial_began: float | None = None  # While its message runs.
         self._waiting: tuple[Neighbour, Delivery] | None = None  # A last trial, while others drain.
+        self._last_trial: Trial | None = None
         self._waiting_since = self._holding_back_until = self._judging_until = -math.inf
 
     def holds_back(self, pump: Neighbour) -> bool:
         """Whether the pump must start nothing, because of a last trial."""
-        if self._waiting is None and monotonic() > self._holding_back_until:
-            return False
+        if self._waiting is None:
+            trial = self._last_trial
+            return bool(
+                trial and trial.is_up and pump.runs_user_code and monotonic() < self._holding_back_until
+            )
         return pump.runs_user_code or self.waiting_in(pump) is not None
 
     def waiting_in(self, pump: Neighbour) -> Delivery | None:
@@ -118,7 +123,8 @@ class Quarantine:
         with self._lock:
             self._begin_trial(pump.channel, suspect, hold if hold < _LONGEST_HOLD_BACK else math.inf)
             self._running[id(suspect)] = suspect
-            self._holding_back_until, self._waiting = monotonic() + hold + TIME_TO_TAKE_DOWN, None
+            self._last_trial, self._holding_back_until = self._trial, monotonic() + hold + _TIME_TO_TAKE_DOWN
+            self._waiting = None
         return suspect
 
     def withdraw(self, pump: Neighbour) -> list[Delivery]:
@@ -126,7 +132,7 @@ class Quarantine:
         if (suspect := self.waiting_in(pump)) is None:
             return []
         self._waiting = None
-        self._let_others_go()
+        self._wake_all()
         return [suspect]
 
     def settled(self, deliveries: list[Delivery], *, passed: bool) -> None:
@@ -136,7 +142,6 @@ class Quarantine:
                 if (trial := self._trial) and trial.delivery is delivery:
                     trial.end()
                     self._trial_began = None
-                    self._let_others_go()
 
     def close(self, wait: float) -> None:
         """A stop is no crash."""
@@ -177,13 +182,8 @@ class Quarantine:
         # Beside other such suspects, only a crash soon after the start can be laid to this one.
         if company := [each.lost for each in list(self._running.values()) if each.lost >= TRIED_AFTER]:
             blamed_for = min(blamed_for, _head_start(min(suspect.lost, *company)) * (_TRIAL_GROWTH - 1))
-        self._trial = Trial(self._brokers.of(channel), channel, suspect, blamed_for)
+        self._trial = Trial(self._brokers.of(channel), channel, suspect, blamed_for, self._wake_all)
         self._trial_began = monotonic()
-
-    def _let_others_go(self) -> None:
-        if self._waiting is None and self._waiting_since > -math.inf:
-            self._waiting_since = self._holding_back_until = -math.inf
-            self._wake_all()
 
     def _wake_all(self) -> None:
         for neighbour in self._neighbours():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable
 from enum import Enum
 from hashlib import sha256
 from itertools import count
@@ -23,7 +24,6 @@ from shunter.outcomes import Dead
 log = logging.getLogger("shunter")
 
 TRIED_AFTER = 4  # The lost leases from which a message is tried on record.
-TIME_TO_TAKE_DOWN = 1.0  # For a notice whose time is up.
 
 _PREFIX = "trial-"
 _CRASHES = 2
@@ -85,8 +85,17 @@ class Judge:
 class Trial:
     """The notice for one try. It is up once this has been made, for `longest` seconds at most."""
 
-    def __init__(self, broker: Broker, channel: Channel, delivery: Delivery, longest: float) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        channel: Channel,
+        delivery: Delivery,
+        longest: float,
+        when_down: Callable[[], None] = lambda: None,
+    ) -> None:
         self.delivery = delivery
+        self.is_up = True
+        self._when_down = when_down
         self._broker, self._channel = broker, channel
         self._key = f"{_PREFIX}{uuid4().hex[:12]}"
         self._ends_at = monotonic() + longest
@@ -129,9 +138,11 @@ class Trial:
         for _ in range(0 if self._stands else _TAKE_DOWN_TRIES):
             try:
                 self._broker.post_notice(self._key, {}, 0)
-                return
+                break
             except BrokerError:
                 sleep(_RENEWAL_SECONDS)
+        self.is_up = False
+        self._when_down()
 
 
 def _name_of(delivery: Delivery) -> str:
