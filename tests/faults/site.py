@@ -111,8 +111,7 @@ class Site(ExitStack):
         for broker in self.brokers.values():
             if broker.kind == "rabbitmq":
                 for node in broker.cluster.nodes if broker.cluster else [broker.server]:
-                    for log in node.logs:
-                        shutil.copy(log, folder)
+                    shutil.copy(node.log, folder / f"{node.name}.log")
 
     def urls(self, role):
         return {part: broker.url_for(role) for part, broker in self.brokers.items()}

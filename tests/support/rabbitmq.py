@@ -99,13 +99,14 @@ class RabbitServer:
         return self._node is not None
 
     @property
-    def logs(self):
-        return list(self._folder.glob("log/*.log")) if self._private else []
+    def log(self):
+        """A private node's, since its last start."""
+        return self._folder / "output.log"
 
     def start(self):
         if self._node is not None or not self._private:
             return
-        log = self._folder / "output.log"
+        log = self.log
         with log.open("w") as output:
             self._node = subprocess.Popen(
                 [program("rabbitmq-server")],
