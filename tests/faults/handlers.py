@@ -62,7 +62,8 @@ def _threaded(plan, channel):
 
 async def _as_task(message: Message):
     await asyncio.sleep(0.1)
-    while (_round()[0] / DEPENDENCY_HANGS).exists():
+    # A suspect that hung through two kills in its trials could not be told from a culprit.
+    while message.lost < 2 and (_round()[0] / DEPENDENCY_HANGS).exists():
         await asyncio.sleep(0.1)
     _work("async", message)
 

@@ -89,10 +89,7 @@ class Incidents(Striker):
             return (found := search()) and found[1]
 
     def poison(self, chance):
-        """A message kills each worker that runs it. The fault lasts until it is dead and the others are handled.
-
-        A kill that met one of those in its trial could not be told from a crash.
-        """
+        """A message kills each worker that runs it. The fault lasts until it is dead and the others are handled."""
         traits = self._burst()
         culprit = chance.choice(list(traits))
         self._have_sent(traits | {culprit: "poison"})

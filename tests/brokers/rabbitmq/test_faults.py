@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from shunter.brokers.rabbitmq import RabbitBroker, driver
+from shunter.brokers.rabbitmq import RabbitBroker, driver, topology
 from shunter.errors import BrokerError, ChannelFull, ConfigError, UnknownChannel
 from shunter.outcomes import ACK, Requeue
 from tests.brokers.rabbitmq.tools import (
@@ -36,6 +36,26 @@ def test_a_killed_broker_loses_nothing_and_work_resumes(broker, rabbitmq_server)
     restarts = iter([lambda: (rabbitmq_server.kill(), rabbitmq_server.start()), lambda: None])
     assert len(move_through(broker, channel, lambda: next(restarts)())) == 2000
     assert ids(drain(broker, slow, 1)) == ["m0"]
+
+
+def test_a_wait_queue_whose_creation_a_kill_cut_short_is_made_anew(
+    broker, rabbitmq_server, rabbitmq_url, monkeypatch
+):
+    def kill_as_if_in_the_creation():
+        """The broker has the queue on its list, and none of its data."""
+        name = f'rabbit_misc:r(<<"{rabbitmq_url.rpartition("/")[2]}">>, queue, <<"shunter.delay.500ms.kfz">>)'
+        erase = "ra:force_delete_server(quorum_queues, amqqueue:get_pid(Queue))"
+        rabbitmq_server.ctl("eval", f"{{ok, Queue}} = rabbit_amqqueue:lookup({name}), {erase}.")
+        rabbitmq_server.stop()
+
+    channel = declared(broker, "kfz")
+    with monkeypatch.context() as patched:
+        patched.setattr(topology, "wait_until_saved", kill_as_if_in_the_creation)
+        assert broker.send(channel, parcels(1), delay=0.5)
+    rabbitmq_server.start()
+    assert "had no leader" in str(broker.send(channel, parcels(1), delay=0.5, timeout=5))
+    assert broker.send(channel, parcels(1), delay=0.5) == {}
+    assert ids(drain(broker, channel, 1)) == ["m0"]
 
 
 def test_a_settle_after_a_cut_reports_the_lease_as_lost_and_acknowledges_no_other(broker, connect, proxy):

@@ -288,7 +288,15 @@ class Link:
             if session.alive:
                 self._spare.append(session)
 
-    def probe(self, queue: str) -> int:
+    def has_leader(self, queue: str) -> bool:
+        """A quorum queue can be counted without one, so this asks for a message. That goes back."""
+        try:
+            self.probe(queue, lambda channel: channel.basic_get(queue, lambda *_: None))
+        except Unanswered:
+            return False
+        return True
+
+    def probe(self, queue: str, first: Callable[[DriverChannel], object] = lambda channel: None) -> int:
         """The ready messages of a queue that may be a classic one.
 
         While its node is down, 4.x keeps the session waiting for a minute. That must not cost the connection.
@@ -296,6 +304,7 @@ class Link:
         session = self.open()
         session.probing = True
         try:
+            session.post(first)
             return session.count(queue)[0]
         finally:
             session.post(DriverChannel.leave)

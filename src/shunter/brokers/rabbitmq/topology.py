@@ -19,7 +19,7 @@ from shunter.brokers.rabbitmq.locked import QUORUM, LockedQueue
 from shunter.brokers.rabbitmq.publisher import Publisher
 from shunter.brokers.rabbitmq.register import FormerRegister, Register
 from shunter.config.model import Channel
-from shunter.errors import ConfigError, Unsupported
+from shunter.errors import BrokerError, ConfigError, Unsupported
 
 T = TypeVar("T")
 
@@ -170,10 +170,29 @@ class Topology:
 
         if new:
             wait_until_saved()
+            self._require_leaders(queue, [stop.queue for stop in new if stop.queue not in known])
             self.catalog.update(listed)
             if self.count(queue) is None:  # The channel is being deleted, which is why they were missing.
                 raise missing_queue(channel.name)
         self._wait_queues.update(stop.queue for stop in new.union(route.stops))
+
+    def _require_leaders(self, queue: str, unlisted: list[str]) -> None:
+        """A broker that was killed while it created a queue can bring it back without a leader, for good.
+
+        A publish to it would never be answered, so it is deleted. That loses nothing: no message enters
+        a wait queue before it is listed, and the catalog's lock keeps others from listing it meanwhile.
+        """
+        leaderless = {name for name in unlisted if not self.link.has_leader(name)}
+
+        def delete(now: Listing) -> Listing:
+            leaderless.difference_update(now.wait_queues.get(queue, ()))
+            for name in leaderless:
+                self.request("queue_delete", name)
+            return now
+
+        if leaderless:
+            self.catalog.update(delete)
+            raise BrokerError(f'A new wait queue of "{queue}" had no leader. The next try makes it anew.')
 
     def _bind(self, stop: Stop, following: Stop) -> None:
         now, pair = time.monotonic(), (stop.queue, following.queue)
