@@ -202,6 +202,13 @@ def test_apply_takes_back_what_this_file_alone_stated_or_what_it_is_told_to(depl
     assert (edited.apply(reset=["ledger"]), stored(edited).ttl) == ([], None)
 
 
+def test_the_command_prints_what_it_keeps_on_a_line_of_its_own(deploy, project, sqlite_url):
+    restart(deploy("reader", "{ttl: 2h}"))
+    project.write("shunter.yaml", f"broker: {sqlite_url}\nchannels: {{ledger: }}")
+    declared, kept = project.run("apply").stdout.splitlines()
+    assert (declared, "shunter apply --reset ledger" in kept) == ("Declared 1 channel.", True)
+
+
 def test_each_change_of_settings_is_logged_and_audited_with_its_version(deploy, caplog):
     caplog.set_level(logging.INFO, "shunter")
     restart(deploy("a", ""))

@@ -236,3 +236,21 @@ def test_an_outcome_that_sqs_cannot_carry_out_is_an_error_and_settles_nothing(br
     with pytest.raises(TypeError):
         consumer.settle({outcome: taken})
     assert consumer.settle({ACK: taken}) == []
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_a_backoff_is_unfinished_work_however_long_a_tagging_call_waits(broker, monkeypatch, call):
+    broker.send(KFZ, [parcel()])
+    consumer = reader(broker, KFZ)
+    taken = take(consumer)
+    consumer.rest()
+    real = getattr(tags.Tags, call)
+
+    def after_the_backoff(*arguments, **options):
+        ends = time.time() + 1.05
+        eventually(lambda: time.time() > ends)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(tags.Tags, call, after_the_backoff)
+    consumer.settle({Requeue(1.0, "failed"): taken})
+    assert broker.unfinished([KFZ])

@@ -189,13 +189,14 @@ class SqsBroker(Broker):
         return Stats(counts.ready, counts.hidden - retrying, counts.delayed + retrying, dead.total)
 
     def _unfinished(self, channel: Channel) -> bool:
+        counted_at = time.time()  # Reading the tags may take longer than a backoff.
         if not (counts := self._queues.counts(self._queues.name(channel))):
             return False
         notes = self._notes_of(self._queues.require(channel))
         if (counts.delayed or (counts.hidden and channel.fifo)) and not notes.refresh():
             return True
         parked = sum(not note.awaited for note in notes.waiting())
-        if counts.hidden > parked or notes.backing_off(counts.delayed):
+        if counts.hidden > parked or notes.backing_off(counts.delayed, counted_at):
             return True
         if counts.ready and counts.hidden and channel.fifo:
             # They may all stand behind parked heads. Only a poll can tell.

@@ -173,6 +173,8 @@ class Leases:
         if backoff := max((math.ceil(outcome.after) for _, outcome in copies if outcome.awaited), default=0):
             self._notes.back_off(now + backoff, share=not self._channel.queue)
         errors = self._api.batch("send_message_batch", self._queue.address, entries)
+        if backoff:  # It begins only now, and writing the tag may have taken long.
+            self._notes.back_off(time.time() + backoff, share=False)
         for index, (lease, _) in enumerate(copies):
             lease.copied = index not in errors
         for index, error in errors.items():

@@ -123,10 +123,9 @@ class Notes:
                 self._unsaved_backoff = max(self._unsaved_backoff, until)
                 self._save()
 
-    def backing_off(self, delayed: int) -> bool:
+    def backing_off(self, delayed: int, counted_at: float) -> bool:
         """Our own backoff needs no count to confirm it: those of SQS lag."""
-        now = time.time()
-        return now < self._own_backoff or (delayed > 0 and now < self._shared_backoff)
+        return counted_at < self._own_backoff or (delayed > 0 and counted_at < self._shared_backoff)
 
     def close(self) -> None:
         """Make a last try at what is not written yet."""
