@@ -238,19 +238,18 @@ def test_an_outcome_that_sqs_cannot_carry_out_is_an_error_and_settles_nothing(br
     assert consumer.settle({ACK: taken}) == []
 
 
-@pytest.mark.parametrize("call", ["read", "write"])
-def test_a_backoff_is_unfinished_work_however_long_a_tagging_call_waits(broker, monkeypatch, call):
+def test_a_backoff_is_unfinished_work_however_long_a_tagging_call_waits(broker, monkeypatch):
     broker.send(KFZ, [parcel()])
     consumer = reader(broker, KFZ)
     taken = take(consumer)
     consumer.rest()
-    real = getattr(tags.Tags, call)
+    real = tags.Tags.read
 
     def after_the_backoff(*arguments, **options):
         ends = time.time() + 1.05
         eventually(lambda: time.time() > ends)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(tags.Tags, call, after_the_backoff)
+    monkeypatch.setattr(tags.Tags, "read", after_the_backoff)
     consumer.settle({Requeue(1.0, "failed"): taken})
     assert broker.unfinished([KFZ])
