@@ -13,6 +13,7 @@ import os
 import socket
 from base64 import urlsafe_b64encode
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from hashlib import sha256
 
 from msgspec import Struct
@@ -159,7 +160,12 @@ def _origin(config: Config, reads: bool) -> str:
 
 def _fingerprint(config: Config, declared: Channel) -> str:
     """The settings count beside the text, since they may come from the environment or from Python."""
-    return _digest((config.text.splitlines(), _parts(declared, SHARED)))[:_FILE_LENGTH]
+    return _digest((_digest_of_lines(config.text), _parts(declared, SHARED)))[:_FILE_LENGTH]
+
+
+@lru_cache(maxsize=1)  # Each of the file's channels asks.
+def _digest_of_lines(text: str) -> str:
+    return _digest(text.splitlines())
 
 
 def _files_of(channel: Channel) -> list[str]:

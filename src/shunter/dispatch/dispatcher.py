@@ -41,7 +41,8 @@ class Dispatcher:
         for performer in self._performers:
             if performer.handler.pool == "process":
                 check_importable(performer)
-        self.version, self.code_version = declared_version(handlers), code_version(handlers)
+        self.version = declared_version(handlers)
+        self.code_version = code_version(handlers, self.version)
         conditions = [handler.when for handler in handlers if handler.when is not None]
         self._matcher = Matcher(conditions) if conditions else None
         self._has_default = len(conditions) < len(handlers)

@@ -29,13 +29,13 @@ def declared_version(handlers: Sequence[Handler]) -> str:
     return _hash((identity, rules))
 
 
-def code_version(handlers: Sequence[Handler]) -> str:
-    """It also changes with the rest of the program, where a validator or a router's table may be.
+def code_version(handlers: Sequence[Handler], declared: str) -> str:
+    """It changes with `declared` and with the rest of the program, where a validator or a table may be.
 
     Two workers of one release may differ in it, which only makes a refused message visit both.
     """
     packages = frozenset(str(getattr(each.function, "__module__", "")).partition(".")[0] for each in handlers)
-    return _hash((declared_version(handlers), _program(packages)))
+    return _hash((declared, _program(packages)))
 
 
 @cache  # A deploy may replace the files under a process that goes on running the old ones.
